@@ -1,0 +1,1 @@
+"""General-purpose estimators on plain tensors. They know nothing of accents."""

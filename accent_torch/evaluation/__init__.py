@@ -1,0 +1,1 @@
+"""Speaker splits, metrics and the files that report them."""

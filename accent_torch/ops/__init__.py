@@ -1,0 +1,1 @@
+"""Pure tensor functions, and thin modules that hold their constants."""

@@ -1,0 +1,41 @@
+"""Matrix products in which each row uses the matrix of its own group, as one `bmm`."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from accent_torch.ragged import ranges
+
+
+class Blocks:
+    """Sorts rows into blocks of equal size that each hold one group, padded with zeros.
+
+    Padding each group to the largest would waste most of the work, since some groups are a hundred times commoner
+    than others. Here each group wastes less than one block.
+    """
+
+    def __init__(self, groups: Int[Tensor, " row"], count: int, size: int = 64) -> None:
+        self.count, self.size = count, size
+        members = torch.bincount(groups, minlength=count)
+        blocks = (members + size - 1) // size
+        self.groups = torch.repeat_interleave(blocks)
+        self.slots = torch.empty_like(groups)
+        self.slots[groups.argsort(stable=True)] = ranges((blocks.cumsum(0) - blocks) * size, members).values
+
+    def pack(self, rows: Float[Tensor, "row dim"]) -> Float[Tensor, "block size dim"]:
+        packed = rows.new_zeros(len(self.groups) * self.size, rows.shape[1])
+        return packed.index_copy_(0, self.slots, rows).view(-1, self.size, rows.shape[1])
+
+    def total(self, per_block: Float[Tensor, "block ..."]) -> Float[Tensor, "group ..."]:
+        return per_block.new_zeros(self.count, *per_block.shape[1:]).index_add_(0, self.groups, per_block)
+
+    def scatter(self, rows: Float[Tensor, "row dim"]) -> Float[Tensor, "group dim dim"]:
+        """Each group's sum of outer products."""
+        packed = self.pack(rows)
+        return self.total(packed.mT @ packed)
+
+    def multiply(
+        self, rows: Float[Tensor, "row dim"], matrices: Float[Tensor, "group dim out"]
+    ) -> Float[Tensor, "row out"]:
+        """Each row times its group's matrix."""
+        return (self.pack(rows) @ matrices[self.groups]).flatten(0, 1)[self.slots]

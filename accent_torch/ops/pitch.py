@@ -1,0 +1,83 @@
+"""A batched autocorrelation pitch tracker that decides voicing, after Boersma (1993), with Praat's default costs."""
+
+import math
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from accent_torch.ops.cepstra import FRAMES_PER_SECOND
+from accent_torch.ops.sequences import neighbours, windows
+from accent_torch.ragged import Ragged
+
+_VOICING_THRESHOLD = 0.45
+_SILENCE_THRESHOLD = 0.03
+_OCTAVE_COST = 0.01
+_OCTAVE_JUMP_COST = 0.35
+_VOICING_CHANGE_COST = 0.14
+_CANDIDATES = 4
+_PATH_RADIUS = 8
+_LOUDNESS_RADIUS = 50
+REACH_FRAMES = _PATH_RADIUS + _LOUDNESS_RADIUS + 3
+
+
+class Pitch(nn.Module):
+    """F0 in hertz every 10 ms, NaN where unvoiced: (sample,) -> (frame,).
+
+    A frame's result depends only on the `REACH_FRAMES` frames on either side. So there is no loop over the length of
+    the recording, and a long one can be tracked in overlapping pieces with the same result.
+    """
+
+    window: Tensor
+    window_correlation: Tensor
+
+    def __init__(self, sample_rate: int = 8000, floor_hz: float = 75, ceiling_hz: float = 500) -> None:
+        super().__init__()
+        self.sample_rate, self.floor_hz = sample_rate, floor_hz
+        self.shortest, self.longest = int(sample_rate / ceiling_hz), math.ceil(sample_rate / floor_hz)
+        size = 2 * round(1.5 * sample_rate / floor_hz)  # three of the longest periods
+        self.fft_size = 1 << (size + self.longest).bit_length()
+        self.register_buffer("window", torch.hann_window(size + 2, periodic=False)[1:-1], persistent=False)
+        self.register_buffer("window_correlation", self._correlate(self.window[None])[0], persistent=False)
+
+    def forward(self, signals: Ragged) -> Ragged:
+        frames = windows(signals, len(self.window), self.sample_rate // FRAMES_PER_SECOND)
+        windowed = (frames.values - frames.values.mean(1, keepdim=True)) * self.window
+        hertz, voiced = self._candidates(windowed)
+        peak = windowed.abs().amax(1)
+        loudness = peak / peak[neighbours(frames, _LOUDNESS_RADIUS)].amax(1).clamp(min=1e-9)
+        unvoiced = _VOICING_THRESHOLD + (2 - loudness * (1 + _VOICING_THRESHOLD) / _SILENCE_THRESHOLD).clamp(min=0)
+        hertz = torch.cat([torch.full_like(hertz[:1], torch.nan), hertz])
+        choice = _best_path(frames, hertz.log2(), torch.cat([unvoiced[None], voiced]))
+        return frames.with_values(hertz.gather(0, choice[None])[0])
+
+    def _correlate(self, frames: Float[Tensor, "frame size"]) -> Float[Tensor, "frame lag"]:
+        """Normalised autocorrelation from one lag before the shortest period to one after the longest."""
+        spectrum = torch.fft.rfft(frames, self.fft_size)
+        correlation = torch.fft.irfft(spectrum * spectrum.conj(), self.fft_size)
+        return correlation[:, self.shortest - 1 : self.longest + 2] / correlation[:, :1].clamp(min=1e-20)
+
+    def _candidates(self, frames: Tensor) -> tuple[Float[Tensor, "candidate frame"], Float[Tensor, "candidate frame"]]:
+        """The frequency and strength of the best peaks, each placed by a parabola."""
+        correlation = self._correlate(frames) / self.window_correlation
+        before, at, after = correlation[:, :-2], correlation[:, 1:-1], correlation[:, 2:]
+        slope = (after - before) / 2
+        shift = (slope / (2 * at - before - after).clamp(min=1e-9)).clamp(-0.5, 0.5)
+        height = at + slope * shift / 2
+        hertz = self.sample_rate / (torch.arange(self.shortest, self.longest + 1, device=frames.device) + shift)
+        strength = torch.minimum(height, 2 - height) + _OCTAVE_COST * (hertz / self.floor_hz).log2()
+        strength, index = strength.where((at > before) & (at >= after), -10).topk(_CANDIDATES)
+        return hertz.gather(1, index).T, strength.T
+
+
+def _best_path(frames: Ragged, octaves: Float[Tensor, "state frame"], strength: Float[Tensor, "state frame"]) -> Tensor:
+    """Each frame's state on the best path through its neighbourhood. State 0 is unvoiced and has NaN octaves."""
+    jump = (octaves[:, None, :-1] - octaves[None, :, 1:]).abs() * _OCTAVE_JUMP_COST
+    cost = jump.nan_to_num(_VOICING_CHANGE_COST)
+    cost[0, 0] = 0
+    joined = frames.owners[1:] == frames.owners[:-1]
+    past, future = torch.zeros_like(strength), torch.zeros_like(strength)
+    for _ in range(_PATH_RADIUS):
+        past[:, 1:] = ((strength + past)[:, None, :-1] - cost).amax(0) * joined
+        future[:, :-1] = ((strength + future)[None, :, 1:] - cost).amax(1) * joined
+    return (past + strength + future).T.argmax(1)

@@ -1,0 +1,54 @@
+"""Operations along time that never reach from one sequence into the next."""
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from accent_torch.ragged import Ragged, ranges
+
+
+def subtract_mean(frames: Ragged) -> Ragged:
+    """Remove each utterance's mean: (frame, dim) -> (frame, dim). NaN stays NaN and does not count."""
+    return frames.with_values(frames.values - frames.mean()[frames.owners])
+
+
+def neighbours(frames: Ragged, radius: int) -> Int[Tensor, "frame window"]:
+    """The rows from `radius` before each frame to `radius` after it. An utterance's first and last frames repeat."""
+    first, last = frames.bounds()
+    offsets = torch.arange(-radius, radius + 1, device=frames.device)
+    return (frames.positions()[:, None] + offsets).clamp(first[:, None], last[:, None])
+
+
+def stack_neighbours(frames: Ragged, radius: int = 2) -> Ragged:
+    """Join each frame with `radius` frames on either side: (frame, dim) -> (frame, (2 * radius + 1) * dim)."""
+    return frames.with_values(frames.values[neighbours(frames, radius)].flatten(1))
+
+
+def histograms(words: Ragged, size: int) -> Float[Tensor, "item ... size"]:
+    """The share of each word in each utterance: (frame, ...) integers below `size` -> (item, ..., size)."""
+    shape = words.values.shape[1:]
+    slots = torch.arange(len(words) * shape.numel(), device=words.device).view(len(words), *shape)
+    bins = slots[words.owners] * size + words.values
+    counts = torch.bincount(bins.flatten(), minlength=slots.numel() * size).view(len(words), *shape, size)
+    return counts / counts.sum(-1, keepdim=True).clamp(min=1)
+
+
+def windows(signals: Ragged, size: int, hop: int) -> Ragged:
+    """Cut (sample,) signals into (frame, size) windows, with zeros beyond their ends.
+
+    Frame `k` is centred on sample `k * hop`, so a signal has `length // hop + 1` frames.
+    """
+    gap = signals.values.new_zeros(size)
+    laid_out = torch.cat([gap, *(part for signal in signals.unbind() for part in (signal, gap))])
+    counts = signals.lengths // hop + 1
+    steps = ranges(torch.zeros_like(counts), counts)
+    origins = signals.starts + size * torch.arange(1, len(signals) + 1, device=signals.device) - size // 2
+    return steps.with_values(laid_out.unfold(0, size, 1).index_select(0, origins[steps.owners] + steps.values * hop))
+
+
+def span_means(
+    frames: Float[Tensor, "frame dim"], first: Int[Tensor, " span"], count: Int[Tensor, " span"]
+) -> Float[Tensor, "span dim"]:
+    """Average `count` frames from `first`, for every span, passing over NaN."""
+    rows = ranges(first, count)
+    return rows.with_values(frames[rows.values]).mean()

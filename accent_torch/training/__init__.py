@@ -1,0 +1,1 @@
+"""The Lightning layer: modules, data module, trainer and command line."""
