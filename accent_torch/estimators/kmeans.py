@@ -31,7 +31,9 @@ def nearest(points: Float[Tensor, "point dim"], vocabularies: Sequence[Tensor]) 
     widths, found = (sizes * repeats).tolist(), []
     for chunk in _chunks(points, len(centres)):
         distances = torch.addmm(half_norms, chunk, centres.T, alpha=-1).split(widths, 1)
-        parts = [part.unflatten(1, (-1, size)).min(2).indices for part, size in zip(distances, sizes.tolist(), strict=True)]
+        parts = [
+            part.unflatten(1, (-1, size)).min(2).indices for part, size in zip(distances, sizes.tolist(), strict=True)
+        ]
         found.append(torch.cat(parts, 1))
     return torch.cat(found)
 
@@ -109,7 +111,9 @@ def lloyd(
 
 
 @full_precision()
-def kmeans(points: Float[Tensor, "point dim"], sizes: Sequence[int], starts: int = 5, seed: int = 0) -> list[Clustering]:
+def kmeans(
+    points: Float[Tensor, "point dim"], sizes: Sequence[int], starts: int = 5, seed: int = 0
+) -> list[Clustering]:
     """For each size, the best of `starts` runs from k-means++ seeds."""
     if len(points) < max(sizes):
         raise ValueError(f"{max(sizes)} clusters need as many points, but there are {len(points)}")

@@ -18,13 +18,14 @@ def piecewise_affine_map(
     written once per row, at the column where it begins, and a running maximum fills the row.
     """
     height, width = size
-    x, y = target[:, triangles].unbind(-1)
+    x, y = target[:, triangles].double().unbind(-1)  # closed lips make very thin triangles
     x1, y1, x2, y2 = x.roll(-1, -1), y.roll(-1, -1), x.roll(-2, -1), y.roll(-2, -1)
     # A corner's barycentric coordinate at (x, y) is per_x * x + per_y * y + constant.
     area = (x1 * y2 - x2 * y1).sum(-1, keepdim=True)
     solid = area.abs() > 0.1
-    barycentric = torch.stack([y1 - y2, x2 - x1, x1 * y2 - x2 * y1], -2) / area.where(solid, 1)
-    affine = barycentric @ source[:, triangles]  # (frame, triangle, 3, 2)
+    barycentric = torch.stack([y1 - y2, x2 - x1, x1 * y2 - x2 * y1], -2) / area.where(solid, 1)[..., None]
+    affine = (barycentric @ source[:, triangles].double()).to(source.dtype)  # (frame, triangle, 3, 2)
+    x, y, x1, y1 = (corner.to(source.dtype) for corner in (x, y, x1, y1))
 
     rows = torch.arange(height, device=source.device, dtype=source.dtype)
     columns = torch.arange(width, device=source.device, dtype=source.dtype)
@@ -49,7 +50,9 @@ def box_map(boxes: Float[Tensor, "frame 4"], size: int) -> Float[Tensor, "frame 
     """The sampling map of square boxes, each (centre x, centre y, side, angle in radians)."""
     steps = (torch.arange(size, device=boxes.device, dtype=boxes.dtype) + 0.5) / size - 0.5
     across, down = box_axes(boxes).unbind(1)
-    return (boxes[:, None, :2] + steps[:, None] * down[:, None])[:, :, None] + (steps[:, None] * across[:, None])[:, None]
+    return (boxes[:, None, :2] + steps[:, None] * down[:, None])[:, :, None] + (steps[:, None] * across[:, None])[
+        :, None
+    ]
 
 
 def box_axes(boxes: Float[Tensor, "frame 4"]) -> Float[Tensor, "frame 2 2"]:

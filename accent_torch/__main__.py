@@ -1,0 +1,3 @@
+from accent_torch.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,98 @@
+"""A process that decodes, so that a file which hangs or crashes FFmpeg costs one row and not the job.
+
+It is a plain subprocess: `multiprocessing` would import torch again in each one, and rerun the user's script.
+"""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from accent_torch.data.manifest import Row
+from accent_torch.errors import Failure, ItemError
+
+Reader = Callable[[Row], Iterator[Any]]
+
+
+class Decoder:
+    """Starts with the first row, and again after a row that ends it."""
+
+    def __init__(self, reader: Reader, timeout_seconds: float) -> None:
+        self.reader, self.timeout_seconds = reader, timeout_seconds
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def read(self, row: Row) -> Iterator[Any]:
+        """Yield the reader's pieces, or raise its ItemError."""
+        process = self._process = self._process or _start()
+        assert process.stdin and process.stdout
+        with suppress(BrokenPipeError):
+            process.stdin.write(pickle.dumps((self.reader, row)))
+            process.stdin.flush()
+        while True:
+            watchdog = threading.Timer(self.timeout_seconds, process.kill)
+            watchdog.daemon = True
+            watchdog.start()
+            try:
+                message = pickle.load(process.stdout)
+            except (EOFError, pickle.UnpicklingError):
+                hung = watchdog.finished.wait(0.05)
+                self.close()
+                if hung:
+                    raise ItemError("decoder hung", f"nothing came for {self.timeout_seconds:g} s") from None
+                raise ItemError("decoder crashed", f"exit status {process.returncode}") from None
+            finally:
+                watchdog.cancel()
+            if message is None:
+                return
+            if isinstance(message, Failure):
+                raise ItemError(message.reason, message.detail)
+            yield message
+
+    def interrupt(self) -> None:
+        """Make a `read` in another thread return."""
+        if process := self._process:
+            process.kill()
+
+    def close(self) -> None:
+        if process := self._process:
+            self._process = None
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+
+def _start() -> subprocess.Popen[bytes]:
+    # -P keeps the working folder, which may be someone's corpus, off the module path.
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=environment,
+    )
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not mix with the replies
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            for message in _messages(*pickle.load(sys.stdin.buffer)):
+                pickle.dump(message, replies, protocol=5)
+                replies.flush()
+    os._exit(0)
+
+
+def _messages(reader: Reader, row: Row) -> Iterator[Any]:
+    try:
+        yield from reader(row)
+        yield None
+    except ItemError as error:
+        yield error.failure
+    except Exception as error:
+        yield Failure("unreadable file", f"{type(error).__name__}: {error}")

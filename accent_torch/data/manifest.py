@@ -1,0 +1,190 @@
+"""The manifest: one small immutable record per recording."""
+
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from accent_torch.data.tables import parse_seconds, read_table
+from accent_torch.errors import InputError
+
+MAX_ROWS = 10_000_000
+COLUMNS = (
+    *("id", "path", "speaker", "label", "gender", "split"),
+    *("start", "end", "transcript", "alignment", "tier", "landmarks"),
+)
+AUDIO_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .ogg .oga .opus .sph .aif .aiff .au .caf .wma .amr .mka".split())
+VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .3gp .wmv .flv .mts .ogv .mxf".split())
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "val", "valid", "dev", "development"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+
+
+class Row(NamedTuple):
+    """Paths are kept as the user wrote them; `locate` finds the file. Missing text is empty."""
+
+    id: str
+    path: str
+    speaker: str = ""
+    label: str = ""
+    gender: str = ""
+    split: str = ""
+    start: float = 0.0
+    end: float | None = None
+    transcript: str = ""
+    alignment: str = ""
+    tier: str = ""
+    landmarks: str = ""
+    mouth_only: bool = False
+    manifest: str = ""
+    line: int = 0
+
+    @property
+    def place(self) -> str:
+        return f"{self.manifest}, line {self.line}" if self.manifest else self.path
+
+    def locate(self, written: str) -> Path:
+        path = Path(self.manifest).parent / os.path.expanduser(written)  # noqa: PTH111 (Path raises on "~name")
+        if "\\" in written and not os.path.lexists(path):
+            return self.locate(written.replace("\\", "/"))
+        return path.absolute()
+
+
+def read_manifest(manifest: Path) -> list[Row]:
+    rows: list[Row] = []
+    named: dict[str, int] = {}
+    name = str(manifest)
+    for line, cells in read_table(manifest, "path", COLUMNS):
+        if len(rows) == MAX_ROWS:
+            raise InputError(f"{manifest}: more than the limit of {MAX_ROWS:,} rows. Split it.")
+        try:
+            rows.append(_row(cells, name, line))
+        except ValueError as error:
+            raise InputError(f"{manifest}, line {line}: {error}") from None
+        if "id" in cells and named.setdefault(cells["id"], line) != line:
+            raise InputError(
+                f'{manifest}, line {line}: the id "{cells["id"]}" is also on line {named[cells["id"]]}. '
+                'Give each row its own id, or drop the "id" column.'
+            )
+    if not rows:
+        raise InputError(f"{manifest}: no rows below the header.")
+    return _with_ids(rows)
+
+
+def _row(cells: dict[str, str], manifest: str, line: int) -> Row:
+    get = cells.get
+    if "path" not in cells:
+        raise ValueError('the "path" cell is empty.')
+    start, end = _time(cells, "start") or 0.0, _time(cells, "end")
+    if end is not None and end <= start:
+        raise ValueError(f'"end" ({end:g} s) is not after "start" ({start:g} s).')
+    split = get("split", "").casefold()
+    if split and split not in _SPLITS:
+        raise ValueError(f'the split "{cells["split"]}" is not train, validation or test.')
+    return Row(
+        get("id", ""),
+        cells["path"],
+        _name(get("speaker", "")),
+        _name(get("label", "")),
+        _name(get("gender", "").casefold()),
+        _SPLITS.get(split, ""),
+        start,
+        end,
+        get("transcript", ""),
+        get("alignment", ""),
+        get("tier", ""),
+        get("landmarks", ""),
+        False,
+        manifest,
+        line,
+    )
+
+
+def _name(cell: str) -> str:
+    return sys.intern(unicodedata.normalize("NFC", cell))
+
+
+def _time(cells: dict[str, str], column: str) -> float | None:
+    if column not in cells or cells[column].casefold() in ("na", "n/a", "nan", "null", "none"):
+        return None
+    try:
+        return parse_seconds(cells[column])
+    except ValueError:
+        raise ValueError(f'"{column}" is "{cells[column]}", which is not a time in seconds such as 1.5.') from None
+
+
+def _with_ids(rows: list[Row]) -> list[Row]:
+    """Name each row without an id by its path and span, and number those that would share a name."""
+    taken = {row.id: 1 for row in rows if row.id}
+    for index, row in enumerate(rows):
+        if row.id:
+            continue
+        name = stem = os.path.splitext(row.path.replace("\\", "/"))[0]  # noqa: PTH122 (Path is slow on a million rows)
+        if row.start or row.end is not None:
+            name = stem = f"{stem}_{row.start:.10g}-{'end' if row.end is None else format(row.end, '.10g')}"
+        while name in taken:
+            taken[stem] += 1
+            name = f"{stem}_{taken[stem]}"
+        taken[name] = 1
+        rows[index] = Row(name, *row[1:])
+    return rows
+
+
+def media_files(folder: Path) -> list[Path]:
+    """The recordings in and below a folder, without hidden files."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in AUDIO_SUFFIXES | VIDEO_SUFFIXES
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and not path.is_dir()
+    )
+
+
+def rows_from_files(files: Iterable[Path]) -> list[Row]:
+    """One row per recording, with the alignment or landmark file of the same name beside it, if there is one."""
+
+    def beside(path: Path, *suffixes: str) -> str:
+        return next((str(file) for suffix in suffixes if (file := path.with_suffix(suffix)).is_file()), "")
+
+    return _with_ids(
+        [
+            Row(
+                "",
+                str(path),
+                alignment=beside(path, ".TextGrid", ".textgrid", ".phn", ".PHN"),
+                landmarks=beside(path, ".landmarks.csv"),
+            )
+            for path in files
+        ]
+    )
+
+
+def rows_from_paths(paths: Iterable[str | Path]) -> list[Row]:
+    """Rows for files, and for the recordings in folders."""
+    files: list[Path] = []
+    for path in map(Path, paths):
+        found = media_files(path) if path.is_dir() else [path]
+        if not found:
+            raise InputError(f"{path}: no audio or video files in this folder.")
+        files += found
+    return rows_from_files(files)
+
+
+def near_duplicates(rows: Sequence[Row], column: str) -> list[str]:
+    """A message for each value of the column that differs from an earlier one only in case or spaces."""
+    first: dict[str, Row] = {}
+    for row in rows:
+        first.setdefault(getattr(row, column), row)
+    seen: dict[str, str] = {}
+    return [
+        f'{row.place}: the {column} "{value}" differs from "{other}" (line {first[other].line}) only in case or spaces. '
+        "Spell them alike, or give them clearly different names."
+        for value, row in first.items()
+        if (other := seen.setdefault(re.sub(r"\s", "", value).casefold(), value)) != value
+    ]

@@ -1,0 +1,118 @@
+"""From face points to the paper's mouth ROI: remove the head pose, warp, crop, shrink and smooth."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, UInt8
+from torch import Tensor, nn
+
+from accent_torch.ops.descriptors import ROI_SIZE
+from accent_torch.ops.pose import fit_affine, fit_rotation
+from accent_torch.ops.warp import piecewise_affine_map, sample
+
+BOX = (94, 114)  # rows and columns around the mouth, in a face 200 pixels from ear to ear
+MIN_FACE_PIXELS = 40
+
+# MediaPipe's index of each point, and the points of the 68-point scheme whose mean stands in for it.
+_LIPS = {61: [48], 40: [49], 37: [50], 0: [51], 267: [52], 270: [53], 291: [54], 321: [55], 314: [56], 17: [57]}
+_LIPS |= {84: [58], 91: [59], 78: [60], 13: [62], 308: [64], 14: [66]}
+_LOWER_FACE = {234: [1], 454: [15], 132: [2, 3], 361: [13, 14], 172: [4, 5], 397: [11, 12], 150: [6], 379: [10]}
+_LOWER_FACE |= {176: [7], 400: [9], 152: [8], 1: [30], 98: [31], 327: [35], 205: [2, 31], 425: [14, 35]}
+_LOWER_FACE |= {200: [8, 57], 195: [29]}
+_UPPER_FACE = {168: [27], 33: [36], 263: [45], 133: [39], 362: [42], 6: [27, 28], 197: [28], 127: [0], 356: [16]}
+_POINTS = _LIPS | _LOWER_FACE | _UPPER_FACE
+_MESH = len(_LIPS) + len(_LOWER_FACE)
+# Where the points that speech does not move lie in MediaPipe's canonical face, in millimetres: right, down, away.
+_RIGID = {234: (-77, -7, 24), 454: (77, -7, 24), 127: (-77, -24, 20), 356: (77, -24, 20), 33: (-44, -27, -32)}
+_RIGID |= {263: (44, -27, -32), 133: (-19, -26, -38), 362: (19, -26, -38), 168: (0, -33, -52), 6: (0, -25, -58)}
+_RIGID |= {197: (0, -17, -63), 195: (0, -11, -68), 1: (0, 11, -75)}
+# The mouth box can reach past the jaw, so four corners that move with the face as a whole close the mesh.
+_CORNERS = {-1: (-200, -200), -2: (200, -200), -3: (-200, 200), -4: (200, 200)}
+_MIRROR = {61: 291, 40: 270, 37: 267, 91: 321, 84: 314, 78: 308, 234: 454, 132: 361, 172: 397, 150: 379, 176: 400}
+_MIRROR |= {98: 327, 205: 425, -1: -2, -3: -4}
+_LEFT_TRIANGLES = [
+    *[(0, 37, 13), (37, 40, 13), (40, 78, 13), (40, 61, 78), (78, 13, 14)],  # upper lip and opening
+    *[(17, 84, 14), (84, 91, 14), (91, 78, 14), (91, 61, 78)],  # lower lip
+    *[(1, 0, 37), (1, 37, 98), (98, 37, 40), (98, 40, 205), (205, 40, 61), (205, 61, 172), (172, 61, 150)],
+    *[(150, 61, 91), (150, 91, 176), (176, 91, 84), (176, 84, 200), (200, 84, 17), (200, 152, 176)],
+    *[(195, 1, 98), (195, 98, 205), (195, 205, 234), (234, 205, 132), (132, 205, 172)],
+    *[(-1, 195, 234), (-1, 234, 132), (-1, 132, -3), (-3, 132, 172), (-3, 172, 150), (-3, 150, 176), (-3, 176, 152)],
+]
+_TRIANGLES = [
+    *_LEFT_TRIANGLES,
+    *(tuple(_MIRROR.get(p, p) for p in t) for t in _LEFT_TRIANGLES),
+    (-1, -2, 195),
+    (-3, -4, 152),
+]
+
+
+class MouthROI(nn.Module):
+    """The target mesh is each frame's own points without the head pose. One mean shape would erase the lip movement."""
+
+    from_468: Tensor
+    from_68: Tensor
+    rigid: Tensor
+    template: Tensor
+    corners: Tensor
+    triangles: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        names, vertices = list(_POINTS), [*list(_POINTS)[:_MESH], *_CORNERS]
+        constants = {
+            "from_468": torch.tensor(names),
+            "from_68": torch.stack([F.one_hot(torch.tensor(group), 68).float().mean(0) for group in _POINTS.values()]),
+            "rigid": torch.tensor([names.index(point) for point in _RIGID]),
+            "template": torch.tensor(list(_RIGID.values())).float(),
+            "corners": torch.tensor(list(_CORNERS.values())).float(),
+            "triangles": torch.tensor([[vertices.index(point) for point in triangle] for triangle in _TRIANGLES]),
+        }
+        for name, value in constants.items():
+            self.register_buffer(name, value, persistent=False)
+
+    def meshes(self, points: Float[Tensor, "frame point dim"]) -> tuple[Tensor, Tensor, Float[Tensor, " frame"]]:
+        """From 468 3-D or 68 2-D points: the 34 as tracked, the 34 pose-free around the mouth, and the face's width.
+
+        Flat points show only the roll of the head, so that is all that is removed from them.
+        """
+        points = points[:, self.from_468] if points.shape[1] == 468 else self.from_68 @ points
+        frontal = points @ fit_rotation(points[:, self.rigid], self.template[:, : points.shape[2]])
+        width = (frontal[:, len(_LIPS)] - frontal[:, len(_LIPS) + 1]).norm(dim=1)
+        frontal = frontal[:, :_MESH, :2] - frontal[:, : len(_LIPS), :2].mean(1, keepdim=True)
+        return points[:, :_MESH, :2], frontal * (200 / width.clamp(min=1))[:, None, None], width
+
+    def forward(
+        self, luma: UInt8[Tensor, "frame height width"], points: Float[Tensor, "frame point dim"]
+    ) -> tuple[Float[Tensor, "frame 64 64"], Bool[Tensor, "frame 3"]]:
+        """ROIs, and whether each frame has no face, too small a face, or a mouth that is not wholly in view."""
+        missing = ~points.isfinite().all((1, 2))
+        tracked, frontal, width = self.meshes(points.masked_fill(missing[:, None, None], 0))
+        to_image = fit_affine(frontal, tracked).nan_to_num(0, 0, 0)
+        source = torch.cat([tracked, self.corners @ to_image[:, :2] + to_image[:, 2:]], 1)
+        target = (
+            torch.cat([frontal, self.corners.expand(len(luma), -1, -1)], 1) + points.new_tensor(BOX[::-1]) / 2 - 0.5
+        )
+        maps = piecewise_affine_map(source, target, self.triangles, BOX)
+        rois = shrink(sample(luma[:, None], maps, width / 200)[:, 0])
+
+        # The box's own corners, and the area it covers in the picture: little, if the head is turned far away.
+        box = maps[:, :: BOX[0] - 1, :: BOX[1] - 1].flatten(1, 2)
+        inside = ((box >= -0.5) & (box <= points.new_tensor(luma.shape[:0:-1]) - 0.5)).all((1, 2))
+        facing = torch.linalg.det(to_image[:, :2]) > 0.4 * (width / 200).square()
+        missing |= width < 1
+        small = ~missing & (width < MIN_FACE_PIXELS)
+        return rois, torch.stack([missing, small, ~missing & ~small & (~inside | ~facing | is_blank(rois))], 1)
+
+
+def shrink(luma: Float[Tensor, "frame height width"]) -> Float[Tensor, "frame 64 64"]:
+    """Limited-range luma to a smoothed 64x64 ROI from 0 (black) to 1 (white)."""
+    from torchvision.transforms.v2.functional import gaussian_blur, resize  # slow to import
+
+    def along(size: int) -> Tensor:  # both steps are linear and separable, so each axis is one small matrix
+        identity = torch.eye(size, device=luma.device)[None]
+        return gaussian_blur(resize(identity, [ROI_SIZE, size], antialias=True), [1, 3])[0]
+
+    return (along(luma.shape[1]) @ luma @ along(luma.shape[2]).T - 16) / 219
+
+
+def is_blank(rois: Float[Tensor, "frame 64 64"]) -> Bool[Tensor, " frame"]:
+    return rois.flatten(1).std(1) < 1 / 255

@@ -1,0 +1,98 @@
+"""The audio paper's front end: one vector per phone segment."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from accent_torch.data import phones
+from accent_torch.data.digests import Digests
+from accent_torch.data.features import Batch
+from accent_torch.data.manifest import Row
+from accent_torch.data.speech import SpeechPiece, SpeechReader, alignment_names
+from accent_torch.errors import InputError
+from accent_torch.frontends.base import FrontEnd
+from accent_torch.ops.cepstra import FRAMES_PER_SECOND, Cepstra
+from accent_torch.ops.pitch import REACH_FRAMES, Pitch
+from accent_torch.ops.precision import full_precision
+from accent_torch.ops.sequences import span_means
+from accent_torch.ragged import Ragged
+
+FEATURES = (*(f"MFCC {n}" for n in range(1, 13)), "log energy", "log duration", "F0", "F0 slope", *phones.CONTEXTS)
+_COLUMNS = ["vector", "phone", "time"]
+
+
+class SegmentFeatures(FrontEnd):
+    """12 MFCCs, log energy, log duration, F0 and its slope, and 51 context contrasts for each phone segment.
+
+    Args:
+        low_hz: The bottom of the band that is analysed.
+        high_hz: Its top. The default band is one that telephone recordings also have, so a corpus that mixes
+            bandwidths is not classified by bandwidth. Raise it only if every recording is wideband.
+    """
+
+    def __init__(self, low_hz: float = 100.0, high_hz: float = 3400.0) -> None:
+        super().__init__()
+        if not 0 <= low_hz <= high_hz - 1000 <= 6600:
+            raise InputError("low_hz and high_hz must lie between 0 and 7600, at least 1000 apart.")
+        self.low_hz, self.high_hz = low_hz, high_hz
+        self.sample_rate = 8000 if high_hz <= 3600 else 16000
+        self.cepstra = Cepstra(self.sample_rate, low_hz, high_hz)
+        self.pitch = Pitch(self.sample_rate)
+
+    def inputs(self, row: Row, digests: Digests) -> object:
+        if not row.alignment:
+            return None
+        path = row.locate(row.alignment)
+        return digests.of(path), path.suffix.lower(), row.tier or [row.speaker, *alignment_names(row)]
+
+    def columns(self, needed: Collection[str]) -> list[str]:
+        if missing := set(needed) - set(_COLUMNS):
+            raise InputError(f"SegmentFeatures cannot give the head what it needs: {', '.join(sorted(missing))}.")
+        return _COLUMNS
+
+    def reader(self) -> SpeechReader:
+        return SpeechReader(self.sample_rate, self.high_hz, margin_seconds=(REACH_FRAMES + 3) / FRAMES_PER_SECOND)
+
+    def forward(
+        self, items: Sequence[Sequence[SpeechPiece]], states: Sequence[None], columns: Collection[str]
+    ) -> tuple[Batch, Sequence[None]]:
+        pieces = [piece for item in items for piece in item]
+
+        def lengths(counts: list[int]) -> Tensor:
+            return torch.tensor(counts, device=self.device)
+
+        signals = Ragged(self.upload([p.samples for p in pieces]), lengths([len(p.samples) for p in pieces]))
+        spans = Ragged(self.upload([p.times - p.offset for p in pieces]), lengths([len(p.times) for p in pieces]))
+        values = {
+            "vector": self.vectors(signals, spans, self.upload([piece.contexts for piece in pieces])),
+            "phone": self.upload([piece.phones for piece in pieces]),
+            "time": self.upload([piece.times for piece in pieces]),
+        }
+        counts = lengths([sum(len(piece.times) for piece in item) for item in items])
+        return {column: Ragged(rows, counts) for column, rows in values.items()}, states
+
+    @full_precision()
+    def vectors(
+        self, signals: Ragged, spans: Ragged, contexts: Bool[Tensor, "segment 51"]
+    ) -> Float[Tensor, "segment 67"]:
+        """From (sample,) signals and (segment, 2) times in seconds within them, to the `FEATURES`.
+
+        F0 is in semitones above 100 Hz, and its slope in semitones per frame. Both come from the three frames at the
+        segment's centre, and are NaN if those are not voiced.
+        """
+        cepstra = self.cepstra(signals)
+        origin, last = cepstra.starts[spans.owners], cepstra.lengths[spans.owners] - 1
+        # A segment owns the frames centred in it, and always at least one.
+        first, stop = (spans.values * FRAMES_PER_SECOND - 1e-3).ceil().long().clamp(min=0).unbind(1)
+        first = first.minimum(last)
+        count = (stop.minimum(last + 1) - first).clamp(min=1)
+        centre = (first + count // 2)[:, None] + torch.arange(-1, 2, device=signals.device)
+        semitones = (
+            12 * (self.pitch(signals).values[origin[:, None] + centre.clamp(min=0).minimum(last[:, None])] / 100).log2()
+        )
+        level = semitones.nanmean(1).where(~semitones[:, 1].isnan(), torch.nan)
+        slope = ((semitones[:, 2] - semitones[:, 0]) / 2).clamp(-1, 1)  # anything steeper is a tracking error
+        prosody = torch.stack([spans.values.diff()[:, 0].log().float(), level, slope], 1)
+        return torch.cat([span_means(cepstra.values, origin + first, count), prosody, contexts.float()], 1)

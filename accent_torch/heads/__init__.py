@@ -1,0 +1,7 @@
+"""Heads are fitted on features and give class scores."""
+
+from accent_torch.heads.base import Head, Targets
+from accent_torch.heads.phone_lda import PhoneLDA
+from accent_torch.heads.visual_words import VisualWords
+
+__all__ = ["Head", "PhoneLDA", "Targets", "VisualWords"]

@@ -1,0 +1,83 @@
+"""The LightningCLI behind every command that takes a recipe or a checkpoint."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from accent_torch.errors import InputError
+from accent_torch.training.corpus import Corpus
+from accent_torch.training.jobs import Jobs
+from accent_torch.training.module import AccentModule
+
+# Lightning's advice on things that are deliberate here.
+_EXPECTED_WARNINGS = (
+    ".*args parameter is intended|.*does not have many workers|.*configure_optimizers. returned .None"
+    "|.*predict returned None|.*LeafSpec|.*Using a DDP|.*is recommended to use"
+)
+
+
+class AccentCLI(LightningCLI):
+    def __init__(self, command: str, args: Sequence[str]) -> None:
+        self.command = command
+        defaults = {
+            "accelerator": "gpu" if torch.cuda.is_available() else "cpu",  # not Apple's GPUs, which lack float64
+            "devices": 1,
+            "max_epochs": 0,
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_model_summary": False,
+            "num_sanity_val_steps": 0,
+            "use_distributed_sampler": False,
+            "inference_mode": False,
+        }
+        super().__init__(
+            AccentModule,
+            Corpus,
+            save_config_callback=None,
+            trainer_defaults=defaults,
+            seed_everything_default=0,
+            parser_kwargs={"prog": f"accent-torch {command}", "exit_on_error": False},
+            args=list(args),
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        self.options = parser.add_method_arguments(Jobs, self.command, skip={"media"})
+        if self.command == "predict":
+            parser.add_argument("media", nargs="*", help="Files and folders, in place of a manifest.")
+            self.options.append("media")
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        settings = self.config_init.trainer
+        if settings.strategy in ("auto", "ddp") and (settings.devices != 1 or settings.num_nodes > 1):
+            # Ranks wait for each other only once extraction ends, which on a large corpus can be hours apart.
+            kwargs["strategy"] = DDPStrategy(timeout=timedelta(days=7))
+        try:
+            return super().instantiate_trainer(**kwargs)
+        except (MisconfigurationException, ValueError) as error:
+            raise InputError(str(error)) from None
+
+    def run(self) -> None:
+        recipe = self.config.clone()
+        for option in self.options:  # without them, the saved file serves as the --config of any command
+            recipe.pop(option)
+        saved = self.parser.dump(recipe, skip_validation=True)
+        jobs = Jobs(self.trainer, self.model, self.datamodule, saved)
+        getattr(jobs, self.command)(**{option: self.config[option] for option in self.options})
+
+
+def run_command(command: str, args: Sequence[str]) -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", _EXPECTED_WARNINGS)
+    AccentCLI(command, args).run()

@@ -1,0 +1,117 @@
+"""The data module: which rows a job works on, their extraction across ranks, and each rank's share of the folds."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningDataModule, Trainer
+from torch.utils.data import DataLoader
+
+from accent_torch.classifier import Classifier, Extracted
+from accent_torch.data.manifest import Row, read_manifest, rows_from_paths
+from accent_torch.data.store import Store
+from accent_torch.errors import InputError
+from accent_torch.evaluation.splits import Fold
+from accent_torch.extraction import Extraction, Resources, usable_cores
+from accent_torch.training.progress import progress
+
+_ROWS_PER_STEP = 256
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's value, on every rank."""
+    if not torch.distributed.is_initialized():
+        return [value]
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+class Corpus(LightningDataModule):
+    """The recordings.
+
+    Args:
+        manifest: A CSV, TSV or JSON Lines file with a `path` column.
+        store: A feature store to use and add to. Without one, features last only as long as the command.
+        tier: The TextGrid tier that holds the phones, for rows without a `tier` cell.
+        mouth_only: The videos are already cropped to the mouth, so no face is looked for.
+        num_workers: Decoder processes for each rank. By default the ranks share the cores.
+        batch_mb: The memory budget of a batch. By default 96 on a CPU and 4096 on a GPU.
+        timeout: Seconds without a sign of life after which a decoder is stopped and its row fails.
+        retry_failed: Try the rows again that the store has as failed.
+    """
+
+    def __init__(
+        self,
+        manifest: str | None = None,
+        store: str | None = None,
+        tier: str = "",
+        mouth_only: bool = False,
+        num_workers: int | None = None,
+        batch_mb: int | None = None,
+        timeout: float = 120.0,
+        retry_failed: bool = False,
+    ) -> None:
+        super().__init__()
+        self.manifest, self.store, self.tier, self.mouth_only = manifest, store, tier, mouth_only
+        self.resources = Resources(num_workers, batch_mb, timeout, retry_failed)
+        self.rows: Sequence[Row] = ()
+        self.folds: Sequence[Fold] = ()
+        self.reused = 0
+
+    def read(self, media: Sequence[str] = ()) -> list[Row]:
+        if bool(media) == bool(self.manifest):
+            raise InputError("Give a manifest or media files, not both." if media else "Give --data.manifest FILE.")
+        rows = read_manifest(Path(self.manifest)) if self.manifest else rows_from_paths(media)
+        if self.tier or self.mouth_only:
+            rows = [row._replace(tier=row.tier or self.tier, mouth_only=self.mouth_only) for row in rows]
+        return rows
+
+    @contextmanager
+    def job(self, rows: Sequence[Row], folds: Sequence[Fold] | None, near: Path) -> Iterator[None]:
+        """Set the rows and folds of one run. Without folds, a fitted model scores every row.
+
+        A temporary store goes in the folder `near`, which every node can reach and which is on a real disk.
+        """
+        steps = range(0, len(rows), _ROWS_PER_STEP)
+        self.rows, self._near, self._scratch = rows, near, None
+        self.folds = (
+            [Fold(None, range(len(rows))[at : at + _ROWS_PER_STEP]) for at in steps] if folds is None else folds
+        )
+        try:
+            yield
+        finally:
+            if self._scratch is not None:
+                self._scratch.cleanup()
+
+    def extract(self, classifier: Classifier, trainer: Trainer) -> Extracted:
+        """Each rank extracts its share of the rows, and all of them end with the whole."""
+        root = self.store
+        if root is None and trainer.is_global_zero:
+            self._near.mkdir(parents=True, exist_ok=True)
+            self._scratch = tempfile.TemporaryDirectory(prefix=".features-", dir=self._near, ignore_cleanup_errors=True)
+            root = self._scratch.name
+        store = Store.create(Path(gather(root)[0]).absolute(), classifier.frontend.fingerprint())
+        resources = self.resources
+        if resources.num_workers is None:
+            resources = replace(resources, num_workers=max(1, usable_cores() // trainer.num_devices))
+        share = range(trainer.global_rank, len(self.rows), trainer.world_size)
+        extraction = Extraction(classifier.frontend, classifier.columns, self.rows, store, resources)
+        with progress(trainer, "Extracting", len(share)) as advance:
+            own = extraction.run(share, advance)
+        results, reused = zip(*gather((own, extraction.reused)), strict=True)
+        self.reused = sum(reused)
+        store.refresh()
+        return Extracted(self.rows, [results[i % len(results)][i] for i in range(len(self.rows))], store)
+
+    def _own_folds(self) -> DataLoader[Any]:
+        """The numbers of this rank's folds. Samplers would pad with repeats; a rank with none gets a blank instead."""
+        assert self.trainer
+        numbers: Any = list(range(self.trainer.global_rank, len(self.folds), self.trainer.world_size)) or [-1]
+        return DataLoader(numbers, batch_size=None)
+
+    train_dataloader = val_dataloader = test_dataloader = predict_dataloader = _own_folds

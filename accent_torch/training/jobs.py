@@ -1,0 +1,206 @@
+"""The commands that run through a Lightning trainer. A method's arguments are its command's options."""
+
+import json
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from rich.console import Console
+
+from accent_torch.checkpoint import read_checkpoint, write_checkpoint
+from accent_torch.data.files import write_csv, write_file
+from accent_torch.data.manifest import Row
+from accent_torch.errors import Failure, InputError
+from accent_torch.evaluation import splits
+from accent_torch.evaluation.metrics import HEADLINE, measure
+from accent_torch.evaluation.report import score_table, write_report
+from accent_torch.evaluation.results import summarise, write_predictions
+from accent_torch.training.corpus import Corpus
+from accent_torch.training.module import AccentModule, global_seed
+
+
+class Jobs:
+    def __init__(self, trainer: Trainer, module: AccentModule, corpus: Corpus, config: str = "") -> None:
+        self.trainer, self.module, self.corpus, self.config = trainer, module, corpus, config
+        if trainer.max_epochs != 0:
+            raise InputError("These recipes are solved exactly and have no epochs. Leave out --trainer.max_epochs.")
+
+    def fit(self, out: str) -> None:
+        """Fit a recipe.
+
+        Args:
+            out: The folder for model.ckpt.
+        """
+        rows, folder = self.corpus.read(), self._folder(out, "fit.json", "config.yaml")
+        splits.refuse(splits.split_problems(rows))
+        rows = [rows[index] for index in splits.in_splits(rows, "train", "validation")]
+        splits.refuse(splits.training_problems(rows))
+        with self.corpus.job(rows, [], folder):
+            self.trainer.fit(self.module, self.corpus)
+        if self.trainer.is_global_zero:
+            write_checkpoint(folder / "model.ckpt", self.module.classifier)
+            failed = {
+                row.id: str(r) for row, r in zip(*self.module.extracted[:2], strict=True) if isinstance(r, Failure)
+            }
+            record = {"chosen": self.module.choices[0], "failed": failed}
+            write_file(folder / "fit.json", json.dumps(record, indent=2, ensure_ascii=False) + "\n")
+            write_file(folder / "config.yaml", self.config)
+        self._close("Fitted on", list(zip(*self.module.extracted[:2], strict=True)), folder / "model.ckpt")
+
+    def validate(self, ckpt_path: str, out: str | None = None) -> None:
+        """Score the validation split, or every row if there is no split column.
+
+        Args:
+            ckpt_path: A model.ckpt written by `fit`.
+            out: The folder for metrics.json, predictions.csv and report.html.
+        """
+        self._score_split("validation", ckpt_path, out)
+
+    def test(self, ckpt_path: str, out: str | None = None) -> None:
+        """Score the test split, or every row if there is no split column.
+
+        Args:
+            ckpt_path: A model.ckpt written by `fit`.
+            out: The folder for metrics.json, predictions.csv and report.html.
+        """
+        self._score_split("test", ckpt_path, out)
+
+    def evaluate(self, out: str, protocol: splits.Protocol | None = None, folds: int = 5) -> None:
+        """Fit and score a recipe on different speakers.
+
+        Args:
+            out: The folder for metrics.json, predictions.csv and report.html.
+            protocol: By default holdout if the manifest has a split column, and kfold if not.
+            folds: The number of folds of kfold.
+        """
+        rows, folder = self.corpus.read(), self._folder(out, "predictions.csv", "config.yaml")
+        splits.refuse(splits.training_problems(rows))
+        protocol = protocol or ("holdout" if rows[0].split else "kfold")
+        rows, plan = splits.plan(rows, protocol, folds, global_seed())
+        learnt = {row.label for row in rows if row.split in ("", "train")}
+        self._refuse_other_labels(rows, sorted(learnt))
+        with self.corpus.job(rows, plan, folder):
+            self.trainer.test(self.module, self.corpus, verbose=False)
+        if self.trainer.is_global_zero:
+            write_file(folder / "config.yaml", self.config)
+        self._report("test", folder, {"protocol": protocol, "seed": global_seed(), "warnings": []})
+
+    def predict(self, ckpt_path: str, out: str, media: Sequence[str] = ()) -> None:
+        """Classify recordings.
+
+        Args:
+            ckpt_path: A model.ckpt written by `fit`.
+            out: The CSV file to write.
+            media: Files and folders, in place of a manifest.
+        """
+        self._restore(ckpt_path)
+        rows, path = self.corpus.read(media), Path(out)
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give --out a file name, such as {path / 'predictions.csv'}.")
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if not file.read(64).removeprefix(b"\xef\xbb\xbf").startswith(b"id,path,status,predicted"):
+                    raise InputError(f"{path} exists and does not hold predictions. Give --out another name.")
+        self._folder(str(path.parent), path.name)
+        with self.corpus.job(rows, None, path.parent):
+            self.trainer.predict(self.module, self.corpus, return_predictions=False)
+        predictions = self.module.collect()
+        if self.trainer.is_global_zero:
+            write_predictions(path, predictions, self.module.classifier.classes)
+        self._close("Classified", [(p.row, p.failure) for p in predictions], path)
+
+    def extract(self, out: str | None = None) -> None:
+        """Fill a feature store. A second run continues where the first stopped.
+
+        Args:
+            out: The store's folder.
+        """
+        if out and self.corpus.store and Path(out).resolve() != Path(self.corpus.store).resolve():
+            raise InputError("--out and --data.store name different stores. Give one of them.")
+        if not (store := out or self.corpus.store):
+            raise InputError("Give --out STORE.")
+        rows, self.corpus.store = self.corpus.read(), store
+        with self.corpus.job(rows, [], self._folder(store)):
+            self.trainer.predict(self.module, self.corpus, return_predictions=False)
+        outcomes = list(zip(*self.module.extracted[:2], strict=True))
+        folder = Path(store) / self.module.extracted.store.folder.name
+        if self.trainer.is_global_zero:
+            failed = ([row.id, row.path, r.reason, r.detail] for row, r in outcomes if isinstance(r, Failure))
+            write_csv(folder / "failed.csv", ["id", "path", "reason", "detail"], failed)
+            if self.corpus.reused:
+                print(f"The store already had {self.corpus.reused} recordings.")
+        self._close("Extracted", outcomes, folder)
+
+    def _folder(self, out: str, *names: str) -> Path:
+        """Make the output folder before the work starts, and see that no output would replace the manifest."""
+        folder = Path(out)
+        if self.corpus.manifest and Path(self.corpus.manifest).resolve() in [
+            (folder / name).resolve() for name in names
+        ]:
+            raise InputError(f"The results would replace the manifest {self.corpus.manifest}. Give --out another name.")
+        if folder.is_file():
+            raise InputError(f"{folder} is a file. Give --out a folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def _restore(self, ckpt_path: str) -> None:
+        given, restored = self.module.recipe, read_checkpoint(Path(ckpt_path))
+        if given is not None and self.trainer.is_global_zero:
+            parts = (given.frontend, restored.frontend), (given.head, restored.head)
+            if any(wanted.describe() != found.describe() for wanted, found in parts):
+                print(f"Using the recipe in {ckpt_path}, which differs from the one given.")
+        self.module.recipe = restored
+
+    def _refuse_other_labels(self, rows: Sequence[Row], classes: Sequence[str]) -> None:
+        splits.refuse(
+            f'{row.place}: the label "{row.label}" is not among those of the training data ({", ".join(classes)}).'
+            for row in rows
+            if row.label not in classes
+        )
+
+    def _score_split(self, split: str, ckpt_path: str, out: str | None) -> None:
+        self._restore(ckpt_path)
+        rows, folder = self.corpus.read(), None if out is None else self._folder(out, "predictions.csv")
+        splits.refuse(splits.split_problems(rows))
+        rows = [rows[index] for index in splits.in_splits(rows, split)]
+        splits.refuse(splits.missing_cells(rows, "label"))
+        self._refuse_other_labels(rows, self.module.classifier.classes)
+        with self.corpus.job(rows, None, folder or Path()):
+            run = self.trainer.test if split == "test" else self.trainer.validate
+            run(self.module, datamodule=self.corpus, verbose=False)
+        warnings = []
+        if heard := self.module.classifier.has_heard(row.speaker for row in rows):
+            warnings.append(
+                f'The model was fitted or tuned on {len(heard)} of these speakers (such as "{heard[0]}"), '
+                "so this is not a score on unseen speakers."
+            )
+        self._report("test" if split == "test" else "val", folder, {"warnings": warnings})
+
+    def _report(self, stage: str, folder: Path | None, notes: dict[str, Any]) -> None:
+        predictions, classifier = self.module.collect(), self.module.classifier
+        classes = classifier.classes or sorted({row.label for row in self.corpus.rows})
+        metrics = measure(predictions, classes) | notes | {"chosen": list(self.module.choices.values())}
+        if self.trainer.is_global_zero:
+            if folder is not None:
+                settings = {"frontend": classifier.frontend.describe(), "head": classifier.head.describe()}
+                settings["versions"] = {name: version(name) for name in ("accent-torch", "torch", "av")}
+                write_report(
+                    folder, predictions, metrics, settings | {k: v for k, v in notes.items() if k != "warnings"}
+                )
+            if metrics["scored"]:
+                Console().print(score_table(metrics))
+                for logger in self.trainer.loggers:
+                    logger.log_metrics({f"{stage}/{name}": metrics[name] for name in HEADLINE}, step=0)
+                    logger.finalize("success")
+            for warning in notes["warnings"]:
+                print(warning)
+        self._close("Scored", [(p.row, p.failure) for p in predictions], folder)
+
+    def _close(self, verb: str, outcomes: Sequence[tuple[Row, object]], written: Path | None) -> None:
+        if not self.trainer.is_global_zero:
+            return
+        print(summarise(verb, outcomes) + (f"\nWrote {written}" if written else ""))
+        if all(isinstance(outcome, Failure) for _, outcome in outcomes):
+            raise InputError("No recording succeeded.")

@@ -1,0 +1,62 @@
+"""The command line's help. It is plain text so that it can be shown without importing torch."""
+
+from importlib.resources import files
+from pathlib import Path
+
+
+def recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(str(files("accent_torch.configs"))).glob("*.yaml"))}
+
+
+_RECIPE = "--config RECIPE --data.manifest FILE"
+_MODEL = "--ckpt_path MODEL --data.manifest FILE"
+COMMANDS = {
+    "demo": ("[MANIFEST] [--out DIR]", "run both methods on a generated corpus, or on yours"),
+    "manifest": ("KIND SOURCE --out FILE", "write a manifest for a corpus in a known layout"),
+    "check": ("--data.manifest FILE", "report what is wrong with a corpus"),
+    "fit": (f"{_RECIPE} --out DIR", "fit a recipe, and write DIR/model.ckpt"),
+    "validate": (f"{_MODEL} [--out DIR]", "score a model on the validation split"),
+    "test": (f"{_MODEL} [--out DIR]", "score a model on the test split, or on every row"),
+    "evaluate": (
+        f"{_RECIPE} --out DIR [--protocol holdout|kfold|loso] [--folds 5]",
+        "fit and score a recipe on different speakers",
+    ),
+    "predict": ("--ckpt_path MODEL --out FILE.csv (--data.manifest FILE | MEDIA ...)", "classify recordings"),
+    "extract": (f"{_RECIPE} --out STORE", "fill a feature store, continuing where an earlier run stopped"),
+}
+DATA_OPTIONS = """\
+  --data.manifest FILE       CSV, TSV or JSON Lines with path, speaker and label columns
+  --data.store STORE         use and add to this feature store
+  --data.tier NAME           the TextGrid tier that holds the phones
+  --data.mouth_only true     the videos are already cropped to the mouth
+  --data.num_workers 4       decoder processes for each rank (default: a core each)
+  --data.batch_mb 512        memory budget of a batch
+  --data.timeout 120         seconds before a silent decoder is stopped and its row fails
+  --data.retry_failed true   try rows again that the store has as failed
+  --trainer.accelerator cpu  cpu or gpu (default: gpu, if there is one)
+  --trainer.devices 2        processes on each node, one for each GPU
+  --seed_everything 0        the seed of splits, samples and k-means
+  --print_config             print every setting as YAML; any of them can be given as --a.b.c VALUE
+  --help-all                 describe every option, Lightning's included (takes a few seconds)
+"""
+
+
+def _recipe_list() -> str:
+    lines = [f"  {name:16}{path.read_text().splitlines()[0].removeprefix('# ')}\n" for name, path in recipes().items()]
+    return "RECIPE is a YAML file, or one of:\n" + "".join(lines)
+
+
+def overview() -> str:
+    commands = "".join(f"  {name:10}{summary}\n" for name, (_, summary) in COMMANDS.items())
+    return (
+        "usage: accent-torch COMMAND [options]\n\nAccent classification from speech and from lips.\n\n"
+        f"{commands}\n{_recipe_list()}\n`accent-torch COMMAND --help` shows a command's options."
+    )
+
+
+def command_help(command: str) -> str:
+    arguments, summary = COMMANDS[command]
+    text = f"usage: accent-torch {command} {arguments}\n\n{summary[0].upper()}{summary[1:]}.\n\n{DATA_OPTIONS}"
+    if "RECIPE" in arguments:
+        text += f"\n{_recipe_list()}\nChange a recipe like this: --model.head.descriptor dwt --model.frontend.frame_rate 25\n"
+    return text.rstrip()
