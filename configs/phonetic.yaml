@@ -7,4 +7,4 @@ model:
     init_args:
       set_size: null
       normalise: true
-      shrinkage: 0.2
+      shrinkage: 0.1

@@ -16,8 +16,8 @@ COLUMNS = (
     *("id", "path", "speaker", "label", "gender", "split"),
     *("start", "end", "transcript", "alignment", "tier", "landmarks"),
 )
-AUDIO_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .ogg .oga .opus .sph .aif .aiff .au .caf .wma .amr .mka".split())
-VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .3gp .wmv .flv .mts .ogv .mxf".split())
+AUDIO_SUFFIXES = frozenset([".wav", ".flac", ".mp3", ".m4a", ".aac", ".ogg", ".oga", ".opus", ".sph", ".aif", ".aiff", ".au", ".caf", ".wma", ".amr", ".mka"])
+VIDEO_SUFFIXES = frozenset([".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".3gp", ".wmv", ".flv", ".mts", ".ogv", ".mxf"])
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "val", "valid", "dev", "development"], "validation"),

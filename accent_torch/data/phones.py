@@ -15,9 +15,9 @@ PAUSE = ""
 UNKNOWN = "?"  # speech whose phone is not known: it casts no vote, but is no pause either
 
 _PAUSES = frozenset(
-    "sil sp pau h# epi ns brth br lg cg ls silence pause noise laugh vocnoise iver # _ ... - <p:>".split()
+    ["sil", "sp", "pau", "h#", "epi", "ns", "brth", "br", "lg", "cg", "ls", "silence", "pause", "noise", "laugh", "vocnoise", "iver", "#", "_", "...", "-", "<p:>"]
 )
-_UNKNOWN = frozenset("spn unk <unk> unknown {oov} <usb> oov".split())
+_UNKNOWN = frozenset(["spn", "unk", "<unk>", "unknown", "{oov}", "<usb>", "oov"])
 
 
 def _pairs(text: str) -> dict[str, str]:

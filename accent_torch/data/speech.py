@@ -97,7 +97,7 @@ def alignment_names(row: Row) -> tuple[str, ...]:
     return PurePosixPath(row.path.replace("\\", "/")).stem, row.id
 
 
-def given_phones(row: Row, sample_rate: int, duration: float) -> list[Interval]:
+def given_phones(row: Row, sample_rate: int = TIMIT_RATE, duration: float = 0.0) -> list[Interval]:
     if not row.alignment:
         raise ItemError(
             "no alignment", 'name one in an "alignment" column, or put a TextGrid of the same name beside it'

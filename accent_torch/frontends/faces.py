@@ -111,9 +111,9 @@ class FaceMesh(nn.Module):
         # Colour has half the resolution to begin with.
         chroma = sample(frames.chroma, (box_map(boxes, 96) - 0.5) / 2, step)
         points, presence = _run(self.network, _rgb(luma, F.interpolate(chroma, scale_factor=2)))
-        points = points.view(-1, 468, 3) / 192
+        points = points.view(-1, 468, 3) / 192  # it counts from the centre of the first pixel
         with torch.autocast(boxes.device.type, enabled=False):
-            flat = boxes[:, None, :2] + (points[..., :2] - 0.5) @ box_axes(boxes)
+            flat = boxes[:, None, :2] + (points[..., :2] - 95.5 / 192) @ box_axes(boxes)
         points = torch.cat([flat, points[..., 2:] * boxes[:, 2, None, None]], -1)
         return points.where(presence.view(-1, 1, 1) > 0, torch.nan)
 

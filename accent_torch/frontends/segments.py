@@ -32,7 +32,7 @@ class SegmentFeatures(FrontEnd):
             bandwidths is not classified by bandwidth. Raise it only if every recording is wideband.
     """
 
-    def __init__(self, low_hz: float = 100.0, high_hz: float = 3400.0) -> None:
+    def __init__(self, low_hz: float = 300.0, high_hz: float = 3400.0) -> None:
         super().__init__()
         if not 0 <= low_hz <= high_hz - 1000 <= 6600:
             raise InputError("low_hz and high_hz must lie between 0 and 7600, at least 1000 apart.")

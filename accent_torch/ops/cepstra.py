@@ -22,7 +22,7 @@ class Cepstra(nn.Module):
     transform: Tensor
 
     def __init__(
-        self, sample_rate: int = 8000, low_hz: float = 100, high_hz: float = 3400, count: int = 12, bands: int = 24
+        self, sample_rate: int = 8000, low_hz: float = 300, high_hz: float = 3400, count: int = 12, bands: int = 24
     ) -> None:
         super().__init__()
         self.hop = sample_rate // FRAMES_PER_SECOND

@@ -1,0 +1,53 @@
+"""Both methods from start to finish, on a generated corpus or on the user's."""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from accent_torch.data.manifest import VIDEO_SUFFIXES, read_manifest
+from accent_torch.data.synthetic import write_corpus
+from accent_torch.errors import InputError
+
+
+def run_demo(manifest: Path | None, out: Path, run: Callable[[Sequence[str]], int]) -> int:
+    """Evaluate and fit each method that the corpus allows, through `run`, and show each command."""
+    # The demo script runs from a virtual environment that the user's shell has not activated.
+    program = "accent-torch" if shutil.which("accent-torch") else shlex.join([sys.executable, "-m", "accent_torch"])
+    own = manifest is not None
+    if manifest is None:
+        print(
+            f"Writing a synthetic corpus to {out / 'synthetic'}: cartoon faces with two invented accents.", flush=True
+        )
+        manifest = write_corpus(out / "synthetic")
+    rows = read_manifest(manifest)
+    recipes = ["phonetic"] * any(row.alignment for row in rows)
+    recipes += ["visual-paper"] * any(Path(row.path).suffix.lower() in VIDEO_SUFFIXES for row in rows)
+    if not recipes:
+        raise InputError(
+            f'{manifest}: the phonetic method needs an "alignment" column, and the visual one needs videos.'
+        )
+
+    statuses = []
+    for recipe in recipes:
+        common = ["--config", recipe, "--data.manifest", str(manifest), "--data.store", str(out / "store")]
+        for command in ("evaluate", "fit"):
+            arguments = [command, *common, "--out", str(out / recipe)]
+            print(f"\n$ accent-torch {shlex.join(arguments)}", flush=True)
+            statuses.append(run(arguments))
+            if statuses[-1]:
+                break
+    if any(statuses):
+        return 1
+    if own:
+        model = shlex.quote(str(out / recipes[0] / "model.ckpt"))
+        print(f"\nNext, classify new recordings:\n  {program} predict --ckpt_path {model} --out predictions.csv FOLDER")
+    else:
+        print(
+            "\nThose scores are on synthetic data, and say nothing about real speech.\n"
+            f"Next, list your recordings in a CSV with path, speaker and label columns, like {manifest}, and run:\n"
+            f"  {program} evaluate --config phonetic --data.manifest corpus.csv --out results\n"
+            "For lips, use --config visual-paper; it needs no landmarks."
+        )
+    return 0
