@@ -58,5 +58,5 @@ def command_help(command: str) -> str:
     arguments, summary = COMMANDS[command]
     text = f"usage: accent-torch {command} {arguments}\n\n{summary[0].upper()}{summary[1:]}.\n\n{DATA_OPTIONS}"
     if "RECIPE" in arguments:
-        text += f"\n{_recipe_list()}\nChange a recipe like this: --model.head.descriptor dwt --model.frontend.frame_rate 25\n"
+        text += f"\n{_recipe_list()}\nTo change a setting: --model.head.descriptor dwt\n"
     return text.rstrip()

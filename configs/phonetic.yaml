@@ -8,3 +8,4 @@ model:
       set_size: null
       normalise: true
       shrinkage: 0.1
+      pooling: 0.8

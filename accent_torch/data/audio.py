@@ -46,7 +46,8 @@ def _resampled(container: InputContainer, rate: int, start: float, end: float) -
 
     def drain(frame: av.AudioFrame | None) -> Iterator[tuple[int, Samples]]:
         nonlocal position
-        for block in resampler.resample(frame) if resampler else ():
+        blocks: list[av.AudioFrame] = resampler.resample(frame) if resampler else []
+        for block in blocks:
             yield position, block.to_ndarray().mean(0, dtype=np.float32)
             position += block.samples
 

@@ -16,8 +16,8 @@ COLUMNS = (
     *("id", "path", "speaker", "label", "gender", "split"),
     *("start", "end", "transcript", "alignment", "tier", "landmarks"),
 )
-AUDIO_SUFFIXES = frozenset([".wav", ".flac", ".mp3", ".m4a", ".aac", ".ogg", ".oga", ".opus", ".sph", ".aif", ".aiff", ".au", ".caf", ".wma", ".amr", ".mka"])
-VIDEO_SUFFIXES = frozenset([".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".3gp", ".wmv", ".flv", ".mts", ".ogv", ".mxf"])
+AUDIO_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .ogg .oga .opus .sph .aif .aiff .au .caf .wma .amr .mka".split())
+VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .3gp .wmv .flv .mts .ogv .mxf".split())
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "val", "valid", "dev", "development"], "validation"),
@@ -183,8 +183,8 @@ def near_duplicates(rows: Sequence[Row], column: str) -> list[str]:
         first.setdefault(getattr(row, column), row)
     seen: dict[str, str] = {}
     return [
-        f'{row.place}: the {column} "{value}" differs from "{other}" (line {first[other].line}) only in case or spaces. '
-        "Spell them alike, or give them clearly different names."
+        f'{row.place}: the {column} "{value}" differs from "{other}" (line {first[other].line}) only in case '
+        "or spaces. Spell them alike, or give them clearly different names."
         for value, row in first.items()
         if (other := seen.setdefault(re.sub(r"\s", "", value).casefold(), value)) != value
     ]

@@ -14,9 +14,7 @@ from numpy.typing import NDArray
 PAUSE = ""
 UNKNOWN = "?"  # speech whose phone is not known: it casts no vote, but is no pause either
 
-_PAUSES = frozenset(
-    ["sil", "sp", "pau", "h#", "epi", "ns", "brth", "br", "lg", "cg", "ls", "silence", "pause", "noise", "laugh", "vocnoise", "iver", "#", "_", "...", "-", "<p:>"]
-)
+_PAUSES = "sil sp pau h# epi ns brth br lg cg ls silence pause noise laugh vocnoise iver # _ ... - <p:>".split()
 _UNKNOWN = frozenset(["spn", "unk", "<unk>", "unknown", "{oov}", "<usb>", "oov"])
 
 

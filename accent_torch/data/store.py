@@ -82,7 +82,7 @@ class Store:
         return cls(root / name)
 
     def refresh(self) -> None:
-        """Take in the shards written since the last look. What a damaged or missing one held counts as not extracted."""
+        """Take in the shards written since the last look. A damaged or missing one counts as never written."""
         for file in sorted(self.folder.glob("*.index.json")):
             shard = file.name.removesuffix(".index.json")
             if shard not in self._loaded and re.fullmatch(r"[0-9a-f-]+", shard):

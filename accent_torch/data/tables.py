@@ -57,8 +57,9 @@ def _delimited(
             consumed.append(line)
             yield line
 
-    quoting = csv.QUOTE_NONE if literal_quotes else csv.QUOTE_MINIMAL
-    reader = csv.reader(remember(), delimiter=separator, skipinitialspace=True, quoting=quoting)
+    reader = csv.reader(
+        remember(), delimiter=separator, skipinitialspace=True, quotechar=None if literal_quotes else '"'
+    )
     try:
         for cells in reader:
             line = above + reader.line_num - len(consumed) + 1

@@ -19,7 +19,7 @@ def _declared_size(file: BinaryIO, size: int) -> int:
     if head[:4] in (b"RIFF", b"FORM"):
         order: Literal["little", "big"] = "little" if head[:4] == b"RIFF" else "big"
         declared = int.from_bytes(head[4:8], order)
-        # A program that writes to a pipe cannot know the size, and puts one near 2 or 4 GiB. Others miscount the header.
+        # A program that writes to a pipe cannot know the size, and puts one near 2 or 4 GiB. Some miscount the header.
         return 0 if declared % (1 << 31) >= 0x7F00_0000 or declared >> 8 == 1 << 23 else declared - 64
     if head[4:8] == b"ftyp":
         return _boxes_end(file, size)

@@ -81,7 +81,7 @@ class VideoReader:
 
 
 def read_frames(path: Path, rate: float, start: float, end: float | None, numbered: bool = False) -> Iterator[Frame]:
-    """At most `rate` frames a second, none repeating the one before. True frame numbers (`numbered`) rule out seeking."""
+    """At most `rate` frames a second, none repeating the one before. `numbered` counts frames, so it cannot seek."""
     with open_media(path) as container:
         if (stream := video_stream(container)) is None:
             raise ItemError("no video track")

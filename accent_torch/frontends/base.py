@@ -44,7 +44,7 @@ class FrontEnd(Configurable, ABC):
     def forward(
         self, items: Sequence[Sequence[Any]], states: Sequence[Any], columns: Collection[str]
     ) -> tuple[Batch, Sequence[Any]]:
-        """Take consecutive pieces of each item, and what its earlier pieces left (or None). Give rows and new states."""
+        """From each item's next pieces and the state that its earlier ones left (or None), to rows and new states."""
 
     def check(self, features: Arrays, state: Any) -> None:
         """Raise ItemError if a finished item's features are not fit to use."""

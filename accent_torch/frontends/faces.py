@@ -55,7 +55,7 @@ class FaceDetector(nn.Module):
     def forward(self, frames: Frames, zoom: int) -> Float[Tensor, "frame face 4"]:
         height, width = frames.luma.shape[1:]
         scale = 128 * zoom / max(height, width)
-        size = [max(1, round(side * scale)) for side in (height, width)]
+        size = max(1, round(height * scale)), max(1, round(width * scale))
         images = _rgb(
             F.adaptive_avg_pool2d(frames.luma[:, None].float(), size),
             F.adaptive_avg_pool2d(frames.chroma.float(), size),

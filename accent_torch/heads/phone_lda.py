@@ -17,8 +17,8 @@ from accent_torch.estimators.lda import LDA, Moments
 from accent_torch.estimators.selection import NestedLDA, rank, screen, smallest_size
 from accent_torch.frontends.segments import FEATURES
 from accent_torch.heads.base import Head, Targets
+from accent_torch.ops.groups import group_means
 from accent_torch.ops.precision import full_precision
-from accent_torch.ops.sequences import subtract_mean
 from accent_torch.ragged import Ragged
 
 _BROAD = len(phones.BROAD_CLASSES)
@@ -30,8 +30,11 @@ class PhoneLDA(Head):
     Args:
         set_size: Each phone keeps the fewest features that reach this fraction of its best single-segment accuracy on
             held-back speakers. The paper has 1, 0.95 and 0.9. With null, all that pass the screening are kept.
-        normalise: Remove each recording's mean cepstrum, energy and F0 level.
+        normalise: Remove each recording's own offset in cepstrum, energy, tempo and F0, for obstruents and for
+            sonorants.
         shrinkage: How far, from 0 to 1, correlations between features are pulled towards zero.
+        pooling: How far, from 0 to 1, training segments are pulled towards their recording's mean of that phone.
+            Differences between tokens average out over a recording, and those between speakers do not.
         f0: Use F0 and its slope.
         min_segments: The segments that a phone needs from every class to get a discriminant of its own.
     """
@@ -46,29 +49,20 @@ class PhoneLDA(Head):
         set_size: float | None = 1.0,
         normalise: bool = False,
         shrinkage: float = 0.0,
+        pooling: float = 0.0,
         f0: bool = True,
         min_segments: int = 10,
     ) -> None:
         super().__init__("inventory", "routes", "typical", "selected")
-        if not 0 <= shrinkage <= 1 or not (set_size is None or 0 < set_size <= 1) or min_segments < 2:
-            raise InputError("shrinkage and set_size are fractions between 0 and 1, and min_segments is at least 2.")
+        if not all(0 <= fraction <= 1 for fraction in (shrinkage, pooling, set_size or 0)) or min_segments < 2:
+            raise InputError("set_size, shrinkage and pooling lie between 0 and 1, and min_segments is at least 2.")
         self.set_size, self.normalise, self.shrinkage = set_size, normalise, shrinkage
-        self.f0, self.min_segments = f0, min_segments
+        self.pooling, self.f0, self.min_segments = pooling, f0, min_segments
         self.lda = LDA(shrinkage)
 
     @property
     def columns(self) -> list[str]:
         return ["vector", "phone"]
-
-    def _vectors(self, batch: Batch) -> Float[Tensor, "segment dim"]:
-        vectors = batch["vector"]
-        values = vectors.values.clone()
-        if self.normalise:
-            level = [*range(FEATURES.index("log energy") + 1), FEATURES.index("F0")]
-            values[:, level] = subtract_mean(vectors.with_values(values[:, level])).values
-        if not self.f0:
-            values[:, [FEATURES.index("F0"), FEATURES.index("F0 slope")]] = 0
-        return values
 
     def _groups(self, codes: Int[Tensor, " segment"]) -> Int[Tensor, " segment"]:
         """Each phone's place in the inventory or, if it is not there, that of its broad class after it."""
@@ -77,8 +71,18 @@ class PhoneLDA(Head):
         return place.where(self.inventory[place] == distinct, len(self.inventory) + _broad_classes(distinct))[inverse]
 
     def _segments(self, batch: Batch) -> tuple[Float[Tensor, "segment dim"], Int[Tensor, " segment"]]:
-        vectors, groups = self._vectors(batch), self._groups(batch["phone"].values)
-        return torch.where(vectors.isnan(), self.typical[groups], vectors), groups
+        vectors, groups = batch["vector"], self._groups(batch["phone"].values)
+        typical = self.typical[groups]
+        departures = vectors.values - typical
+        if self.normalise:
+            # Measured against each phone's typical vector, the offset does not depend on what was said.
+            broad = torch.cat([_broad_classes(self.inventory), torch.arange(_BROAD, device=self.device)])
+            sonorant = (broad >= phones.BROAD_CLASSES.index("nasal"))[groups]
+            acoustic = departures[:, : -len(phones.CONTEXTS)]
+            acoustic -= group_means(acoustic, 2 * vectors.owners + sonorant)
+        if not self.f0:
+            departures[:, [FEATURES.index("F0"), FEATURES.index("F0 slope")]] = 0
+        return typical + departures.nan_to_num(), groups
 
     @full_precision()
     def fit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> dict[str, Any]:
@@ -88,6 +92,8 @@ class PhoneLDA(Head):
         def moments_of(batch: Batch, part: Targets) -> Moments:
             """By fold and phone. The slot after the folds is for items never held back."""
             (vectors, groups), owners = self._segments(batch), batch["phone"].owners
+            if self.pooling:
+                vectors = vectors.lerp(group_means(vectors, owners * count + groups), self.pooling)
             slots = part.folds.where((part.folds >= 0) & (part.folds < folds), folds + ~part.final)[owners]
             return Moments.of(
                 vectors, part.labels[owners], slots * count + groups, targets.classes, (folds + 2) * count
@@ -123,7 +129,7 @@ class PhoneLDA(Head):
         for batch, part in targets.alongside(batches):
             final = part.final[batch["phone"].owners]
             vectors, (codes, inverse) = (
-                self._vectors(batch)[final],
+                batch["vector"].values[final],
                 batch["phone"].values[final].unique(return_inverse=True),
             )
             both = torch.cat([vectors.nan_to_num(), ~vectors.isnan()], 1).double()

@@ -1,10 +1,16 @@
-"""Matrix products in which each row uses the matrix of its own group, as one `bmm`."""
+"""Means and matrix products over rows that belong to groups, with no loop over the groups."""
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from accent_torch.ragged import ranges
+from accent_torch.ragged import Ragged, ranges
+
+
+def group_means(rows: Float[Tensor, "row dim"], groups: Int[Tensor, " row"]) -> Float[Tensor, "row dim"]:
+    """For each row, the mean of its group, passing over NaN."""
+    _, inverse, counts = groups.unique(return_inverse=True, return_counts=True)
+    return Ragged(rows[inverse.argsort(stable=True)], counts).mean()[inverse]
 
 
 class Blocks:

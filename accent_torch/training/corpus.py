@@ -62,6 +62,7 @@ class Corpus(LightningDataModule):
         self.rows: Sequence[Row] = ()
         self.folds: Sequence[Fold] = ()
         self.reused = 0
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def read(self, media: Sequence[str] = ()) -> list[Row]:
         if bool(media) == bool(self.manifest):
@@ -78,7 +79,7 @@ class Corpus(LightningDataModule):
         A temporary store goes in the folder `near`, which every node can reach and which is on a real disk.
         """
         steps = range(0, len(rows), _ROWS_PER_STEP)
-        self.rows, self._near, self._scratch = rows, near, None
+        self.rows, self._near = rows, near
         self.folds = (
             [Fold(None, range(len(rows))[at : at + _ROWS_PER_STEP]) for at in steps] if folds is None else folds
         )

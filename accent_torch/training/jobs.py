@@ -181,7 +181,7 @@ class Jobs:
     def _report(self, stage: str, folder: Path | None, notes: dict[str, Any]) -> None:
         predictions, classifier = self.module.collect(), self.module.classifier
         classes = classifier.classes or sorted({row.label for row in self.corpus.rows})
-        metrics = measure(predictions, classes) | notes | {"chosen": list(self.module.choices.values())}
+        metrics: dict[str, Any] = measure(predictions, classes) | notes | {"chosen": list(self.module.choices.values())}
         if self.trainer.is_global_zero:
             if folder is not None:
                 settings = {"frontend": classifier.frontend.describe(), "head": classifier.head.describe()}
