@@ -14,10 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (InputError, argparse.ArgumentError) as error:
-        cause: BaseException = error
-        while not isinstance(cause, InputError) and cause.__cause__:  # the parser wraps what constructors raise
-            cause = cause.__cause__
-        print(cause if isinstance(cause, InputError) else error, file=sys.stderr)
+        print(error, file=sys.stderr)
         return 1 if isinstance(error, InputError) else 2
     except OSError as error:
         print(f"{error.filename}: {error.strerror}." if error.filename else error, file=sys.stderr)

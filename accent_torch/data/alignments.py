@@ -153,7 +153,10 @@ def as_phones(path: Path, intervals: Sequence[Interval]) -> list[Interval]:
     intervals = sorted(interval for interval in intervals if interval.end > interval.start)
     symbols = phones.normalise([interval.label for interval in intervals])
     unknown = [i.label for i, symbol in zip(intervals, symbols, strict=True) if symbol == phones.UNKNOWN]
-    if 2 * len(unknown) > sum(symbol != phones.PAUSE for symbol in symbols):
+    spoken = [symbol for symbol in symbols if symbol != phones.PAUSE]
+    if len(spoken) > 4 and set(spoken) == {"x"}:  # the usual placeholder, though also a phone
+        unknown = spoken
+    if 2 * len(unknown) > len(spoken):
         examples = ", ".join(f'"{label[:20]}"' for label in list(dict.fromkeys(unknown))[:3])
         raise InputError(f"{path}: labels such as {examples} are not ARPAbet, TIMIT, IPA or SAMPA phones.")
     result: list[Interval] = []

@@ -53,7 +53,9 @@ CONTEXTS = (*(f"{side} {name}" for side in ("after", "before") for name in ATTRI
 
 def normalise(labels: Sequence[str]) -> list[str]:
     """Respell the labels of one alignment. Its notation is told from all of them, since `S` is two different phones."""
-    bare = {label: _undecorated(label) for label in set(labels)}
+    tags = [found[1] for label in labels if (found := re.search(r"_([BIES])\s*$", label))]
+    tagged = 2 * len(tags) > len(labels) or bool(set(tags) - {"S"})  # SAMPA's t_S is an affricate
+    bare = {label: _undecorated(label, tagged) for label in set(labels)}
     spoken = [text for text in bare.values() if text not in (PAUSE, "\0")]
     arpabet = {text: re.sub(r"[012]$|-H$", "", text.upper()) for text in spoken}
     known = [symbol for symbol in arpabet.values() if symbol in _ARPABET or symbol in CLOSURES]
@@ -66,12 +68,12 @@ def normalise(labels: Sequence[str]) -> list[str]:
     return [spelling[bare[label]] for label in labels]
 
 
-def _undecorated(label: str) -> str:
+def _undecorated(label: str, tagged: bool) -> str:
     """Drop word-position tags, the neighbours in a triphone or full-context label, and xlabel's further fields."""
     text = label.partition(";")[0].strip()
     if context := re.match(r"(?:[^-+]+-)?([^-+]+)\+.|[^-+]+-([^-+]+)$", text) if text.lower() != "ax-h" else None:
         text = context[1] or context[2]
-    text = re.sub(r"_[BIES]$", "", text)
+    text = re.sub(r"_[BIES]$", "", text) if tagged else text
     if text.lower() in _UNKNOWN:
         return "\0"
     return PAUSE if text.lower() in _PAUSES or re.fullmatch(r"<.+>|\[.+\]|\{.+\}|\+.+\+", text) else text

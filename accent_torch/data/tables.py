@@ -41,7 +41,10 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def _header(line: str, separator: str) -> list[str]:
-    return [cell.strip(_PADDING + '"').casefold() for cell in next(csv.reader([line[:100_000]], delimiter=separator))]
+    """The names in lower case. OpenFace's X_0 is not its x_0, though."""
+    names = [cell.strip(_PADDING + '"') for cell in next(csv.reader([line[:100_000]], delimiter=separator))]
+    written = set(names)
+    return [name if name[-1:].isdigit() and name.casefold() in written else name.casefold() for name in names]
 
 
 def _delimited(

@@ -1,6 +1,7 @@
 """The LightningCLI behind every command that takes a recipe or a checkpoint."""
 
 import logging
+import re
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
@@ -62,16 +63,21 @@ class AccentCLI(LightningCLI):
         if settings.strategy in ("auto", "ddp") and (settings.devices != 1 or settings.num_nodes > 1):
             # Ranks wait for each other only once extraction ends, which on a large corpus can be hours apart.
             kwargs["strategy"] = DDPStrategy(timeout=timedelta(days=7))
+        return super().instantiate_trainer(**kwargs)
+
+    def instantiate_classes(self) -> None:
         try:
-            return super().instantiate_trainer(**kwargs)
+            super().instantiate_classes()
         except (MisconfigurationException, ValueError) as error:
-            raise InputError(str(error)) from None
+            # The parser wraps what a constructor raises in a list of the types that it tried.
+            causes = re.findall(r"^  - (.+)", str(error), re.MULTILINE)
+            raise InputError(causes[0] if causes else str(error)) from None
 
     def run(self) -> None:
         recipe = self.config.clone()
         for option in self.options:  # without them, the saved file serves as the --config of any command
             recipe.pop(option)
-        saved = self.parser.dump(recipe, skip_validation=True)
+        saved = self.parser.dump(recipe, skip_none=False, skip_validation=True)
         jobs = Jobs(self.trainer, self.model, self.datamodule, saved)
         getattr(jobs, self.command)(**{option: self.config[option] for option in self.options})
 

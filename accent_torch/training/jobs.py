@@ -122,6 +122,8 @@ class Jobs:
         if not (store := out or self.corpus.store):
             raise InputError("Give --out STORE.")
         rows, self.corpus.store = self.corpus.read(), store
+        if self.trainer.progress_bar_callback:
+            self.trainer.progress_bar_callback.disable()  # extraction has its own bar, and no steps follow it
         with self.corpus.job(rows, [], self._folder(store)):
             self.trainer.predict(self.module, self.corpus, return_predictions=False)
         outcomes = list(zip(*self.module.extracted[:2], strict=True))

@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from accent_torch.data.synthetic import write_corpus
+
+settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "ACCENT_TORCH_TEST_DATA" not in os.environ:
+        pytest.skip("ACCENT_TORCH_TEST_DATA is not set")
+    return Path(os.environ["ACCENT_TORCH_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """The manifest of a synthetic corpus of 12 speakers. Tests must not change its files."""
+    return write_corpus(tmp_path_factory.mktemp("corpus"), speakers=12)

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import sklearn.cluster
+import sklearn.decomposition
+import torch
+
+from accent_torch.estimators.kmeans import kmeans, lloyd, nearest
+from accent_torch.estimators.pca import PCA
+from accent_torch.estimators.sampling import Reservoir, balanced_sample
+
+
+@pytest.mark.parametrize("count", [20, 300])
+def test_pca_matches_scikit_learn(count, device):
+    points = torch.randn(count, 40) * 0.8 ** torch.arange(40) + 3
+    expected = sklearn.decomposition.PCA(0.95).fit_transform(points.double().numpy())
+    np.testing.assert_allclose(PCA(0.95).fit(points.to(device))(points.to(device)).cpu(), expected, atol=1e-3)
+
+
+def test_lloyd_matches_scikit_learn_from_the_same_seeds(device):
+    points = torch.randn(600, 5, dtype=torch.float64)
+    seeds = [points[:4], points[4:8], points[10:27]]
+    for run, start in zip(lloyd(points.to(device), [seed.to(device) for seed in seeds]), seeds, strict=True):
+        expected = sklearn.cluster.KMeans(len(start), init=start.numpy(), n_init=1).fit(points.numpy())
+        np.testing.assert_allclose(run.centres.cpu(), expected.cluster_centers_, atol=1e-9)
+        assert run.inertia == pytest.approx(expected.inertia_)
+        assert run.converged
+        assert nearest(points.to(device), [run.centres])[:, 0].tolist() == expected.labels_.tolist()
+
+
+def test_search_is_as_good_as_scikit_learns(device):
+    points = torch.randn(40, 8).repeat(25, 1) * 4 + torch.randn(1000, 8) + 100
+    for run, size in zip(kmeans(points.to(device), [16, 40, 64]), [16, 40, 64], strict=True):
+        assert run.inertia < 1.03 * sklearn.cluster.KMeans(size, n_init=5, random_state=0).fit(points.numpy()).inertia_
+
+
+def test_fewer_distinct_points_than_clusters():
+    (run,) = kmeans(torch.eye(3).repeat(5, 1), [8])
+    assert run.centres.isfinite().all()
+    assert run.inertia == pytest.approx(0, abs=1e-5)
+
+
+def test_reservoir_is_uniform_and_does_not_depend_on_batching():
+    samples = []
+    for size in (7, 1000, 20_000):
+        reservoir = Reservoir(budget=4000, seed=1)
+        for part in torch.arange(20_000.0)[:, None].split(size):
+            reservoir.add(part)
+        samples.append(reservoir.rows()[:, 0])
+    assert samples[0].tolist() == samples[1].tolist() == samples[2].tolist()
+    assert len(samples[0].unique()) == 1000
+    assert (samples[0].histc(4, 0, 20_000) - 250).abs().max() < 50
+
+
+def test_balanced_sample_keeps_rare_classes():
+    labels = torch.tensor([0] * 50 + [1] * 3 + [2] * 50)
+    chosen = balanced_sample(labels, torch.arange(103) > 0, 13, seed=0)
+    assert labels[chosen].bincount().tolist() == [5, 3, 5]

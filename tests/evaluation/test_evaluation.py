@@ -1,0 +1,49 @@
+from collections import Counter
+
+import pytest
+import sklearn.metrics
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accent_torch.data.manifest import Row
+from accent_torch.errors import Failure
+from accent_torch.evaluation.metrics import measure
+from accent_torch.evaluation.results import Prediction
+from accent_torch.evaluation.splits import plan, tuning_folds
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 11), st.sampled_from("abc")), max_size=40),
+    st.sampled_from(["holdout", "kfold", "loso"]),
+)
+def test_no_speaker_is_on_two_sides(extra, protocol):
+    rows = [Row("", "", f"s{speaker}", label) for speaker, label in [*enumerate("abab"), *extra]]
+    rows, folds = plan(rows, protocol, 3, seed=1)
+    for training, scored in folds:
+        assert not {rows[i].speaker for i in training} & {rows[i].speaker for i in scored}
+        assert sorted([*training, *scored]) == list(range(len(rows)))
+        learning = [rows[i] for i in training]
+        held_back = set(zip((row.speaker for row in learning), tuning_folds(learning, 0), strict=True))
+        assert len(held_back) == len({row.speaker for row in learning})
+    if protocol != "holdout":
+        assert sorted(index for fold in folds for index in fold.scored) == list(range(len(rows)))
+    assert len(folds) == {"holdout": 1, "kfold": 3, "loso": len({row.speaker for row in rows})}[protocol]
+
+
+def test_holdout_is_balanced_by_class_and_gender():
+    rows = [Row("", "", f"{label}{gender}{n}", label, gender) for label in "ab" for gender in "fm" for n in range(8)]
+    counts = Counter((row.split, row.label, row.gender) for row in plan(rows, "holdout", 5, 0)[0])
+    assert {(split, count) for (split, _, _), count in counts.items()} == {("train", 4), ("validation", 2), ("test", 2)}
+
+
+@pytest.mark.filterwarnings("ignore:y_pred contains", "ignore:A single label")
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abc")), min_size=1))
+def test_metrics_match_scikit_learn(pairs):
+    predictions = [Prediction(Row("", "", label=label), {predicted: 1.0}) for label, predicted in pairs]
+    metrics = measure([*predictions, Prediction(Row("", "", label="a"), {}, Failure("why"))], "abc")
+    truth, predicted = zip(*pairs, strict=True)
+    assert metrics["uar"] == pytest.approx(sklearn.metrics.balanced_accuracy_score(truth, predicted))
+    assert metrics["accuracy"] == pytest.approx(sklearn.metrics.accuracy_score(truth, predicted))
+    assert metrics["mean_f1"] == pytest.approx(sklearn.metrics.f1_score(truth, predicted, average="macro"))
+    assert metrics["confusion"] == sklearn.metrics.confusion_matrix(truth, predicted, labels=list("abc")).tolist()
+    assert (metrics["scored"], metrics["failed"]) == (len(pairs), 1)

@@ -1,0 +1,142 @@
+"""Build media files and manifests, and run the product on them."""
+
+import csv
+import json
+import tempfile
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+
+from accent_torch.cli import main
+from accent_torch.data.store import Store
+from accent_torch.errors import Failure
+from accent_torch.extraction import Extraction, Resources
+
+
+def _add_sound(container, samples, rate, codec, start=0.0):
+    samples = np.atleast_2d(samples).astype(np.float32)
+    layout = ["mono", "stereo"][len(samples) - 1]
+    stream = container.add_stream(codec, rate, layout=layout)
+    if not codec.startswith(("pcm", "flac")):
+        stream.bit_rate = 96_000
+    frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
+    frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), round(start * rate)
+    return stream, frame
+
+
+def write_audio(path, samples, rate=16000, codec="pcm_s16le"):
+    with av.open(str(path), "w") as container:
+        stream, frame = _add_sound(container, samples, rate, codec)
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return path
+
+
+def write_video(
+    path,
+    pictures,
+    times=None,
+    *,
+    codec="libx264",
+    pix_fmt="yuv420p",
+    rotation=0,
+    aspect=None,
+    full_range=False,
+    sound=None,
+    sound_start=0.0,
+    options=None,
+    crf=10,
+):
+    """Pictures are RGB or grey arrays, at 25 a second unless `times` are given."""
+    with av.open(str(path), "w", container_options=options or {}) as container:
+        stream = container.add_stream(codec, 25, pix_fmt=pix_fmt, time_base=Fraction(1, 1000))
+        stream.height, stream.width = pictures[0].shape[:2]
+        stream.codec_context.time_base = Fraction(1, 1000)
+        if codec in ("libx264", "libx265"):
+            stream.options = {"crf": str(crf), "preset": "ultrafast", "g": "25", "x265-params": "log-level=none"}
+        if rotation:
+            stream.set_display_rotation(rotation)
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
+        stream.codec_context.color_range = 2 if full_range else 1
+        audio = sound is not None and _add_sound(container, sound, 16000, "pcm_s16le", sound_start)
+        for index, picture in enumerate(pictures):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture), "rgb24" if picture.ndim == 3 else "gray")
+            frame = frame.reformat(format=pix_fmt, src_color_range=2, dst_color_range=2 if full_range else 1)
+            frame.pts, frame.time_base = (
+                round(1000 * (index / 25 if times is None else times[index])),
+                Fraction(1, 1000),
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+        if audio:
+            container.mux([*audio[0].encode(audio[1]), *audio[0].encode(None)])
+    return path
+
+
+def read_pictures(path):
+    with av.open(str(path)) as container:
+        return [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+
+
+def read_csv(path):
+    with Path(path).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def records(manifest):
+    """A manifest's rows as dicts, with absolute paths."""
+    files = ("path", "alignment", "landmarks")
+    return [
+        row | {name: str(manifest.parent / row[name]) for name in files if name in row} for row in read_csv(manifest)
+    ]
+
+
+def write_records(path, rows, without=()):
+    with path.open("w", encoding="utf-8", newline="") as file:
+        names = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in without]
+        writer = csv.DictWriter(file, names, extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def arguments(command, *media, **options):
+    """A command line; `data_manifest=` stands for `--data.manifest`."""
+    line = [command]
+    for name, value in options.items():
+        for prefix in ("model_head_", "model_frontend_", "model_aligner_", "data_", "trainer_"):
+            name = name.replace(prefix, prefix.replace("_", ".")) if name.startswith(prefix) else name
+        line += [f"--{name}", str(value)]
+    return [*line, *map(str, media)]
+
+
+def run(command, *media, **options):
+    return main(arguments(command, *media, **options))
+
+
+def evaluate(out, **options):
+    assert run("evaluate", out=out, **options) == 0
+    return json.loads((out / "metrics.json").read_text(encoding="utf-8"))
+
+
+def features(frontend, rows, columns=(), **resources):
+    """Each row's arrays, or its failure."""
+    columns = frontend.columns(columns)
+    with tempfile.TemporaryDirectory() as folder:
+        store = Store.create(Path(folder), frontend.fingerprint())
+        results = Extraction(frontend, columns, rows, store, Resources(**resources)).run(range(len(rows)))
+        return [
+            result if isinstance(result, Failure) else {name: store.read([result], name)[0] for name in columns}
+            for _, result in sorted(results.items())
+        ]
+
+
+def assert_same(actual, expected, tolerance=1e-3):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        if expected[name].dtype.kind == "f":
+            np.testing.assert_allclose(actual[name], expected[name], atol=tolerance, rtol=0, err_msg=name)
+        else:
+            np.testing.assert_array_equal(actual[name], expected[name], err_msg=name)
