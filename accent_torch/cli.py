@@ -1,6 +1,7 @@
 """The `accent-torch` command. Each command imports only what it needs, since torch and Lightning take seconds."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -11,6 +12,8 @@ from accent_torch.errors import InputError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label that the terminal cannot show must not end the job
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except (InputError, argparse.ArgumentError) as error:

@@ -13,7 +13,7 @@ from accent_torch.errors import InputError
 
 Record = tuple[int, dict[str, str]]
 _HEADER_SEARCH_LINES = 100
-_PADDING = " \t\n\xa0\u200b\ufeff\u3000\u202f\x1a"
+_PADDING = " \t\n\xa0\u200b\ufeff\u3000\u202f\x1a\0"
 
 
 def read_table(path: Path, key: str, columns: Collection[str], literal_quotes: bool = False) -> Iterator[Record]:
@@ -113,7 +113,9 @@ def _json_lines(path: Path, text: str, columns: Collection[str]) -> Iterator[Rec
 
 
 def parse_seconds(cell: str) -> float:
-    """Read `1.5`, `1,5` or `0:01.5`. Raises ValueError for anything else, negative times included."""
+    """Read `1.5`, `1,5`, `1,200.5` or `0:01.5`. Raises ValueError for anything else, negative times included."""
+    if grouped := re.fullmatch(r"\d{1,3}([,.'\s])\d{3}(?!\1)[,.]\d+", cell):
+        cell = cell.replace(grouped[1], "")
     parts = cell.replace(",", ".").split(":")
     seconds = sum(float(part) * 60**place for place, part in enumerate(reversed(parts)))
     if len(parts) > 3 or "_" in cell or cell.startswith("-") or not math.isfinite(seconds):

@@ -76,6 +76,11 @@ def test_a_line_break_in_a_cell_is_kept_and_counted(tmp_path):
     assert [(row.line, row.transcript) for row in rows] == [(2, "one\ntwo"), (4, "three")]
 
 
+@pytest.mark.parametrize("cell", ["1200.5", "1200,5", "1,200.5", "1.200,5", "1\xa0200,5", "20:00.5"])
+def test_ways_to_write_a_time(tmp_path, cell):
+    assert read(tmp_path, f"path;end\na;{cell}")[0].end == 1200.5
+
+
 def test_default_ids_never_collide(tmp_path):
     assert [row.id for row in read(tmp_path, "path,id\na.wav,\na.mp3,\nb.wav,a_2")] == ["a", "a_3", "a_2"]
 
