@@ -29,6 +29,7 @@ class Resources:
     batch_mb: int | None = None
     timeout: float = 120.0
     retry_failed: bool = False
+    recogniser: str = "openai/whisper-base"
 
     def __post_init__(self) -> None:
         if (self.num_workers or 0) < 0 or (self.batch_mb is not None and self.batch_mb < 1) or self.timeout <= 0:
@@ -60,7 +61,6 @@ class Extraction:
         self.frontend, self.columns, self.rows, self.store = frontend, columns, rows, store
         self.resources = resources
         self.budget = (resources.batch_mb or (4096 if frontend.device.type == "cuda" else 96)) << 20
-        self.reused = 0
         self._items: dict[int, _Item] = {}
 
     @torch.no_grad()
@@ -106,6 +106,9 @@ class Extraction:
     def _events(self, index: int, decoder: Decoder) -> Iterator[Any]:
         """A row's pieces, unless the store settles it, and then its end. This runs in a lane's thread."""
         row, key = self.rows[index], ""
+        if row.failure:
+            yield _End(key, row.failure)
+            return
         try:
             key = self._key(row)
             if not self.store.has(key, self.columns):
@@ -167,7 +170,6 @@ class Extraction:
         if failure:
             self.store.record(row.id, _failure_key(row, key), failure)
             return failure
-        self.reused += features is None
         self.store.record(row.id, key, features)
         return key
 

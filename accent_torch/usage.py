@@ -23,11 +23,14 @@ COMMANDS = {
     ),
     "predict": ("--ckpt_path MODEL --out FILE.csv (--data.manifest FILE | MEDIA ...)", "classify recordings"),
     "extract": (f"{_RECIPE} --out STORE", "fill a feature store, continuing where an earlier run stopped"),
+    "align": ("--data.manifest FILE --out DIR [--ckpt_path ALIGNER]", "write TextGrids from transcripts"),
 }
 DATA_OPTIONS = """\
   --data.manifest FILE       CSV, TSV or JSON Lines with path, speaker and label columns
   --data.store STORE         use and add to this feature store
   --data.tier NAME           the TextGrid tier that holds the phones
+  --data.recogniser NAME     transcribes rows with no alignment or transcript (default: openai/whisper-base)
+  --model.aligner.lexicon F  a pronunciation dictionary, with --model.aligner.language if it is not English
   --data.mouth_only true     the videos are already cropped to the mouth
   --data.num_workers 4       decoder processes for each rank (default: a core each)
   --data.batch_mb 512        memory budget of a batch

@@ -9,6 +9,7 @@ import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
+from accent_torch.data.manifest import Row
 from accent_torch.data.media import open_media, timed_frames
 from accent_torch.errors import ItemError
 
@@ -62,6 +63,46 @@ def _resampled(container: InputContainer, rate: int, start: float, end: float) -
         frame.pts = None
         yield from drain(frame)
     yield from drain(None)
+
+
+class Tape:
+    """Cuts stretches out of a row's span, front to back, holding no more of it than the latest stretch."""
+
+    def __init__(self, row: Row, rate: int, high_hz: float = 0.0) -> None:
+        """The recording's own sample rate must reach `high_hz`."""
+        path = row.locate(row.path)
+        with open_media(path) as container:
+            stream = audio_stream(container)
+            self.own_rate = stream.sample_rate if stream.codec_context else 0
+            self.declared_seconds = (container.duration or 0) / av.time_base
+        if 0 < self.own_rate < 2 * high_hz:
+            raise ItemError(
+                "sample rate too low", f"{self.own_rate} Hz does not reach the {high_hz:g} Hz that is analysed"
+            )
+        self._start, self._rate, self._blocks = row.start, rate, read_audio(path, rate, row.start, row.end)
+        self._held, self._reached = np.zeros(0, np.float32), 0
+        self._peak: float | None = None
+
+    def cut(self, first: int, stop: int) -> Samples:
+        """These samples of the span, or as many of them as it has."""
+        parts = [self._held]
+        while self._reached < stop and (block := next(self._blocks, None)) is not None:
+            parts = [*parts, block] if self._reached > first else [block]
+            self._reached += len(block)
+        held = np.concatenate(parts)
+        self._held = held[len(held) - max(self._reached - first, 0) :]
+        if len(samples := self._held[: stop - first]):
+            self._peak = max(self._peak or 0, float(np.ptp(samples)) / 2)
+        return samples
+
+    def finish(self) -> float:
+        """The time at which the audio ends. Raises ItemError if there was none, or if what was cut is silent."""
+        self._reached += sum(map(len, self._blocks))
+        if self._reached < self._rate // 50:
+            raise ItemError("no audio", "the span lies outside the recording" if self._start else "")
+        if self._peak is not None and self._peak < SILENCE:
+            raise ItemError("silent audio")
+        return self._start + self._reached / self._rate
 
 
 def speech_span(path: Path, start: float, end: float | None, margin: float = 0.2) -> tuple[float, float | None]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accent_torch.data.tables import parse_seconds, read_table
-from accent_torch.errors import InputError
+from accent_torch.errors import Failure, InputError
 
 MAX_ROWS = 10_000_000
 COLUMNS = (
@@ -23,6 +23,15 @@ _SPLITS = {
     **dict.fromkeys(["validation", "val", "valid", "dev", "development"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+
+
+class StoredPhones(NamedTuple):
+    """Where in a store a row's automatic alignment lies."""
+
+    key: str
+    shard: str
+    first: int
+    rows: int
 
 
 class Row(NamedTuple):
@@ -43,6 +52,13 @@ class Row(NamedTuple):
     mouth_only: bool = False
     manifest: str = ""
     line: int = 0
+    # What the steps before the front end found:
+    aligned: StoredPhones | None = None
+    failure: Failure | None = None
+
+    @property
+    def has_phones(self) -> bool:
+        return bool(self.alignment or self.aligned)
 
     @property
     def place(self) -> str:

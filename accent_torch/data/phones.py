@@ -11,6 +11,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from accent_torch.errors import InputError
+
 PAUSE = ""
 UNKNOWN = "?"  # speech whose phone is not known: it casts no vote, but is no pause either
 
@@ -27,6 +29,7 @@ _ARPABET = _pairs(
     "D=d DH=ð DX=ɾ EL=l EM=m EN=n ENG=ŋ F=f G=ɡ HH=h HV=ɦ JH=dʒ K=k L=l M=m N=n NG=ŋ NX=n P=p Q=ʔ R=ɹ S=s SH=ʃ T=t "
     "TH=θ TQ=ʔ V=v W=w WH=ʍ Y=j Z=z ZH=ʒ"
 )
+CMUDICT = sorted(_ARPABET.keys() - set("AX AXR IX UX DX EL EM EN ENG HV NX Q TQ WH".split()))
 CLOSURES = {"BCL": ("B",), "DCL": ("D", "JH"), "GCL": ("G",), "KCL": ("K",), "PCL": ("P",), "TCL": ("T", "CH")}
 _SAMPA = _pairs(
     r"A=ɑ {=æ 6=ɐ Q=ɒ E=ɛ @=ə 3=ɜ I=ɪ O=ɔ 2=ø 9=œ &=ɶ U=ʊ }=ʉ V=ʌ Y=ʏ 1=ɨ 7=ɤ 8=ɵ M=ɯ B=β C=ç D=ð G=ɣ L=ʎ J=ɲ N=ŋ "
@@ -129,3 +132,9 @@ def decode(code: int) -> str:
 
 def phone_set(symbol: str) -> str:
     return "ARPAbet" if symbol in _ARPABET else "IPA or SAMPA"
+
+
+def require_one_set(symbols: Sequence[str]) -> None:
+    if len(examples := {phone_set(symbol): symbol for symbol in symbols}) > 1:
+        listed = " and ".join(f'{name} ("{symbol}")' for name, symbol in examples.items())
+        raise InputError(f"The alignments mix two phone sets, {listed}. `accent-torch check` lists the rows of each.")

@@ -7,13 +7,13 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
+import safetensors
 from numpy.typing import NDArray
 
 from accent_torch.data import phones
 from accent_torch.data.alignments import TIMIT_RATE, Interval, as_phones, read_intervals
-from accent_torch.data.audio import SILENCE, Samples, audio_stream, read_audio
-from accent_torch.data.manifest import Row
-from accent_torch.data.media import open_media
+from accent_torch.data.audio import Samples, Tape
+from accent_torch.data.manifest import Row, StoredPhones
 from accent_torch.errors import InputError, ItemError
 
 _LONGEST_PHONE_SECONDS = 5.0  # anything longer is an alignment error, and casts no vote
@@ -45,19 +45,10 @@ class SpeechReader:
     piece_seconds: float = 60.0
 
     def __call__(self, row: Row) -> Iterator[SpeechPiece]:
-        path, rate = row.locate(row.path), self.sample_rate
-        with open_media(path) as container:
-            stream = audio_stream(container)
-            own_rate, duration = stream.codec_context and stream.sample_rate, (container.duration or 0) / 1e6
-        if own_rate and own_rate < 2 * self.high_hz:
-            raise ItemError(
-                "sample rate too low", f"{own_rate} Hz does not reach the {self.high_hz:g} Hz that is analysed"
-            )
-        intervals = given_phones(row, own_rate or TIMIT_RATE, duration)
-        aligned_until = min(intervals[-1].end if intervals else 0, row.end or math.inf)
-        intervals = [i for i in intervals if i.start >= row.start - 1e-4 and i.end <= (row.end or math.inf) + 1e-4]
-        symbols = [interval.label for interval in intervals]
-        times = np.array([interval[:2] for interval in intervals]).reshape(-1, 2)
+        rate, tape = self.sample_rate, Tape(row, self.sample_rate, self.high_hz)
+        given = SpanPhones(row, tape)
+        symbols = [interval.label for interval in given.intervals]
+        times = np.array([interval[:2] for interval in given.intervals]).reshape(-1, 2)
         spoken = np.array([symbol not in (phones.PAUSE, phones.UNKNOWN) for symbol in symbols], bool)
         spoken &= times[:, 1] - times[:, 0] <= _LONGEST_PHONE_SECONDS
         if not spoken.any():
@@ -65,31 +56,40 @@ class SpeechReader:
         codes = np.array([phones.encode(symbol) for symbol in symbols], np.int64)[spoken]
         times, contexts = times[spoken], phones.contexts(symbols)[spoken]
 
-        blocks = read_audio(path, rate, row.start, row.end)
-        held, held_from, peak = np.zeros(0, np.float32), 0, 0.0
         cuts = np.flatnonzero(np.diff((times[:, 0] - row.start).clip(0) // self.piece_seconds)) + 1
         for part in np.split(np.arange(len(times)), cuts):
             # Pieces start on the 10 ms frame grid of the span, so that their frames are those of the whole.
             first = max(0, math.floor((times[part[0], 0] - row.start - self.margin_seconds) * 100)) * (rate // 100)
-            stop = math.ceil((times[part[-1], 1] - row.start + self.margin_seconds) * rate)
-            parts, reached = [held], held_from + len(held)
-            while reached < stop and (block := next(blocks, None)) is not None:
-                if reached <= first:
-                    parts, held_from = [], reached
-                parts.append(block)
-                reached += len(block)
-            held = np.concatenate(parts)
-            if reached <= first or row.start + reached / rate < times[part[-1], 1] - _OVERRUN_SECONDS:
-                break
-            held, held_from = held[first - held_from :], first
-            samples = held[: stop - first]
-            peak = max(peak, float(np.ptp(samples)) / 2)
-            yield SpeechPiece(samples, row.start + first / rate, times[part], codes[part], contexts[part])
-        heard_until = row.start + (held_from + len(held) + sum(map(len, blocks))) / rate
-        if heard_until < aligned_until - _OVERRUN_SECONDS or heard_until == row.start:
-            raise ItemError("alignment longer than audio", f"{aligned_until:.2f} s against {heard_until:.2f} s")
-        if peak < SILENCE:
-            raise ItemError("silent audio")
+            samples = tape.cut(first, math.ceil((times[part[-1], 1] - row.start + self.margin_seconds) * rate))
+            if len(samples):
+                yield SpeechPiece(samples, row.start + first / rate, times[part], codes[part], contexts[part])
+        given.check(tape.finish())
+
+
+class SpanPhones:
+    """The given or automatic phones that lie inside a row's span."""
+
+    def __init__(self, row: Row, tape: Tape) -> None:
+        whole = (
+            _stored(row.aligned)
+            if row.aligned
+            else given_phones(row, tape.own_rate or TIMIT_RATE, tape.declared_seconds)
+        )
+        end = row.end or math.inf
+        self.intervals = [i for i in whole if i.start >= row.start - 1e-4 and i.end <= end + 1e-4]
+        self._until = min(whole[-1].end if whole else 0, end)
+
+    def check(self, heard_until: float) -> None:
+        if heard_until < self._until - _OVERRUN_SECONDS:
+            raise ItemError("alignment longer than audio", f"{self._until:.2f} s against {heard_until:.2f} s")
+
+
+def _stored(place: StoredPhones) -> list[Interval]:
+    with safetensors.safe_open(place.shard, "numpy") as file:
+        times, codes = (
+            file.get_slice(name)[place.first : place.first + place.rows].tolist() for name in ("time", "phone")
+        )
+    return [Interval(start, end, phones.decode(code)) for (start, end), code in zip(times, codes, strict=True)]
 
 
 def alignment_names(row: Row) -> tuple[str, ...]:
@@ -98,10 +98,6 @@ def alignment_names(row: Row) -> tuple[str, ...]:
 
 
 def given_phones(row: Row, sample_rate: int = TIMIT_RATE, duration: float = 0.0) -> list[Interval]:
-    if not row.alignment:
-        raise ItemError(
-            "no alignment", 'name one in an "alignment" column, or put a TextGrid of the same name beside it'
-        )
     path = row.locate(row.alignment)
     try:
         intervals = read_intervals(path, row.tier, alignment_names(row), row.speaker)

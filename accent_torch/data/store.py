@@ -157,7 +157,9 @@ class Store:
             try:
                 with safetensors.safe_open(path, "numpy") as file:
                     rows = file.get_slice(column)
-                    arrays |= {at: rows[slots[at].first : slots[at].first + slots[at].rows] for at in positions}
+                    for at in positions:
+                        _, first, count, _ = slots[at]
+                        arrays[at] = rows[first : first + count] if count else file.get_tensor(column)[:0].copy()
             except safetensors.SafetensorError as error:
                 raise InputError(f"{path}: damaged ({error}). Delete it, and its rows are extracted again.") from None
         return [arrays[position] for position in range(len(slots))]

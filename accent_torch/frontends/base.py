@@ -14,12 +14,14 @@ from accent_torch.data.digests import Digests
 from accent_torch.data.features import Batch
 from accent_torch.data.manifest import Row
 from accent_torch.data.store import Arrays
+from accent_torch.ragged import Ragged
 
 
 class FrontEnd(Configurable, ABC):
     """A reader cuts each recording into pieces in a decoder process, and `forward` turns batches of them into rows."""
 
     revision = 1  # raise it when the same settings start to give other features, so that stored ones are not served
+    phones_needed: str = ""  # "always", or only "to fit" the head; rows without an alignment then get an automatic one
 
     def fingerprint(self) -> dict[str, Any]:
         """Everything about this front end that its features depend on."""
@@ -53,3 +55,6 @@ class FrontEnd(Configurable, ABC):
         """Join arrays along their first axis on the device."""
         parts = [torch.from_numpy(array).to(self.device) for array in arrays]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def ragged(self, arrays: Sequence[np.ndarray]) -> Ragged:
+        return Ragged(self.upload(arrays), torch.tensor([len(array) for array in arrays], device=self.device))

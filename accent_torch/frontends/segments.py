@@ -7,12 +7,9 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from accent_torch.data import phones
-from accent_torch.data.digests import Digests
 from accent_torch.data.features import Batch
-from accent_torch.data.manifest import Row
-from accent_torch.data.speech import SpeechPiece, SpeechReader, alignment_names
-from accent_torch.errors import InputError
-from accent_torch.frontends.base import FrontEnd
+from accent_torch.data.speech import SpeechPiece, SpeechReader
+from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.ops.cepstra import FRAMES_PER_SECOND, Cepstra
 from accent_torch.ops.pitch import REACH_FRAMES, Pitch
 from accent_torch.ops.precision import full_precision
@@ -20,10 +17,9 @@ from accent_torch.ops.sequences import span_means
 from accent_torch.ragged import Ragged
 
 FEATURES = (*(f"MFCC {n}" for n in range(1, 13)), "log energy", "log duration", "F0", "F0 slope", *phones.CONTEXTS)
-_COLUMNS = ["vector", "phone", "time"]
 
 
-class SegmentFeatures(FrontEnd):
+class SegmentFeatures(SoundFrontEnd):
     """12 MFCCs, log energy, log duration, F0 and its slope, and 51 context contrasts for each phone segment.
 
     Args:
@@ -32,25 +28,13 @@ class SegmentFeatures(FrontEnd):
             bandwidths is not classified by bandwidth. Raise it only if every recording is wideband.
     """
 
+    stored = ("vector", "phone", "time")
+    phones_needed = "always"
+
     def __init__(self, low_hz: float = 300.0, high_hz: float = 3400.0) -> None:
-        super().__init__()
-        if not 0 <= low_hz <= high_hz - 1000 <= 6600:
-            raise InputError("low_hz and high_hz must lie between 0 and 7600, at least 1000 apart.")
-        self.low_hz, self.high_hz = low_hz, high_hz
-        self.sample_rate = 8000 if high_hz <= 3600 else 16000
+        super().__init__(low_hz, high_hz)
         self.cepstra = Cepstra(self.sample_rate, low_hz, high_hz)
         self.pitch = Pitch(self.sample_rate)
-
-    def inputs(self, row: Row, digests: Digests) -> object:
-        if not row.alignment:
-            return None
-        path = row.locate(row.alignment)
-        return digests.of(path), path.suffix.lower(), row.tier or [row.speaker, *alignment_names(row)]
-
-    def columns(self, needed: Collection[str]) -> list[str]:
-        if missing := set(needed) - set(_COLUMNS):
-            raise InputError(f"SegmentFeatures cannot give the head what it needs: {', '.join(sorted(missing))}.")
-        return _COLUMNS
 
     def reader(self) -> SpeechReader:
         return SpeechReader(self.sample_rate, self.high_hz, margin_seconds=(REACH_FRAMES + 3) / FRAMES_PER_SECOND)
@@ -59,18 +43,14 @@ class SegmentFeatures(FrontEnd):
         self, items: Sequence[Sequence[SpeechPiece]], states: Sequence[None], columns: Collection[str]
     ) -> tuple[Batch, Sequence[None]]:
         pieces = [piece for item in items for piece in item]
-
-        def lengths(counts: list[int]) -> Tensor:
-            return torch.tensor(counts, device=self.device)
-
-        signals = Ragged(self.upload([p.samples for p in pieces]), lengths([len(p.samples) for p in pieces]))
-        spans = Ragged(self.upload([p.times - p.offset for p in pieces]), lengths([len(p.times) for p in pieces]))
+        signals = self.ragged([piece.samples for piece in pieces])
+        spans = self.ragged([piece.times - piece.offset for piece in pieces])
         values = {
             "vector": self.vectors(signals, spans, self.upload([piece.contexts for piece in pieces])),
             "phone": self.upload([piece.phones for piece in pieces]),
             "time": self.upload([piece.times for piece in pieces]),
         }
-        counts = lengths([sum(len(piece.times) for piece in item) for item in items])
+        counts = spans.lengths.new_tensor([sum(len(piece.times) for piece in item) for item in items])
         return {column: Ragged(rows, counts) for column, rows in values.items()}, states
 
     @full_precision()

@@ -2,6 +2,7 @@
 
 from accent_torch.heads.base import Head, Targets
 from accent_torch.heads.phone_lda import PhoneLDA
+from accent_torch.heads.recognisers import PhoneRecognisers
 from accent_torch.heads.visual_words import VisualWords
 
-__all__ = ["Head", "PhoneLDA", "Targets", "VisualWords"]
+__all__ = ["Head", "PhoneLDA", "PhoneRecognisers", "Targets", "VisualWords"]

@@ -15,6 +15,7 @@ from accent_torch.data.features import Batch
 from accent_torch.errors import Failure, InputError
 from accent_torch.estimators.lda import LDA, Moments
 from accent_torch.estimators.selection import NestedLDA, rank, screen, smallest_size
+from accent_torch.frontends.frames import phone_units
 from accent_torch.frontends.segments import FEATURES
 from accent_torch.heads.base import Head, Targets
 from accent_torch.ops.groups import group_means
@@ -67,8 +68,8 @@ class PhoneLDA(Head):
     def _groups(self, codes: Int[Tensor, " segment"]) -> Int[Tensor, " segment"]:
         """Each phone's place in the inventory or, if it is not there, that of its broad class after it."""
         distinct, inverse = codes.unique(return_inverse=True)
-        place = torch.searchsorted(self.inventory, distinct).clamp(max=len(self.inventory) - 1)
-        return place.where(self.inventory[place] == distinct, len(self.inventory) + _broad_classes(distinct))[inverse]
+        place = phone_units(distinct, self.inventory)
+        return place.where(place >= 0, len(self.inventory) + _broad_classes(distinct))[inverse]
 
     def _segments(self, batch: Batch) -> tuple[Float[Tensor, "segment dim"], Int[Tensor, " segment"]]:
         vectors, groups = batch["vector"], self._groups(batch["phone"].values)
@@ -137,11 +138,7 @@ class PhoneLDA(Head):
             totals.append(both.new_zeros(len(codes), both.shape[1]).index_add_(0, inverse, both))
         self.inventory, inverse = torch.cat(found).unique(return_inverse=True)
         symbols = [phones.decode(code) for code in self.inventory.tolist()]
-        if len(examples := {phones.phone_set(symbol): symbol for symbol in symbols}) > 1:
-            listed = " and ".join(f'{name} ("{symbol}")' for name, symbol in examples.items())
-            raise InputError(
-                f"The alignments mix two phone sets, {listed}. `accent-torch check` lists the rows of each."
-            )
+        phones.require_one_set(symbols)
         members = torch.eye(len(symbols) + _BROAD, device=self.device)
         members[len(symbols) :, : len(symbols)] = F.one_hot(_broad_classes(self.inventory), _BROAD).T
         sums, counts = (members.double()[:, inverse] @ torch.cat(totals)).chunk(2, 1)

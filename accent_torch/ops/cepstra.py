@@ -12,7 +12,7 @@ _FLOOR = 1e-10  # about the power of 16-bit rounding noise, so digital silence i
 
 
 class Cepstra(nn.Module):
-    """Coefficients 1 to `count`, then log energy, from 25 ms Hamming windows: (sample,) -> (frame, count + 1).
+    """Coefficients 1 to `count`, then log energy, from Hamming windows: (sample,) -> (frame, count + 1).
 
     Both see only the band from `low_hz` to `high_hz`, so what a recording holds outside it makes no difference.
     """
@@ -22,12 +22,18 @@ class Cepstra(nn.Module):
     transform: Tensor
 
     def __init__(
-        self, sample_rate: int = 8000, low_hz: float = 300, high_hz: float = 3400, count: int = 12, bands: int = 24
+        self,
+        sample_rate: int = 8000,
+        low_hz: float = 300,
+        high_hz: float = 3400,
+        count: int = 12,
+        bands: int = 24,
+        window_seconds: float = 0.025,
     ) -> None:
         super().__init__()
         self.hop = sample_rate // FRAMES_PER_SECOND
-        size = sample_rate // 40
-        self.fft_size = 1 << (size - 1).bit_length()
+        size = round(sample_rate * window_seconds)
+        self.fft_size = 1 << (max(size, sample_rate // 40) - 1).bit_length()
         filters = melscale_fbanks(self.fft_size // 2 + 1, low_hz, high_hz, bands, sample_rate)
         # Pre-emphasis, 1 - 0.97/z, as a weight on each frequency. The last column sums the band without it.
         emphasis = 1 + 0.97**2 - 2 * 0.97 * torch.cos(torch.linspace(0, torch.pi, len(filters)))

@@ -52,3 +52,19 @@ def span_means(
     """Average `count` frames from `first`, for every span, passing over NaN."""
     rows = ranges(first, count)
     return rows.with_values(frames[rows.values]).mean()
+
+
+def deltas(frames: Ragged, radius: int = 2) -> Ragged:
+    """The least-squares slope of (frame, dim) values over `radius` frames on either side."""
+    around = neighbours(frames, radius).T
+    slope = torch.zeros_like(frames.values)
+    for step in range(1, radius + 1):
+        slope.add_(frames.values[around[radius + step]] - frames.values[around[radius - step]], alpha=step)
+    return frames.with_values(slope / (radius * (radius + 1) * (2 * radius + 1) / 3))
+
+
+def quantiles(values: Ragged, shares: list[float]) -> Float[Tensor, "item share"]:
+    """The value at each share of the way through each sorted sequence, rounded down. None may be empty."""
+    ordered, order = values.values.sort()
+    ordered = ordered[values.owners[order].argsort(stable=True)]
+    return ordered[values.starts[:, None] + ((values.lengths[:, None] - 1) * ordered.new_tensor(shares)).long()]

@@ -28,6 +28,8 @@ _EXPECTED_WARNINGS = (
 class AccentCLI(LightningCLI):
     def __init__(self, command: str, args: Sequence[str]) -> None:
         self.command = command
+        if command == "align":  # no classifier reads these boundaries, so they may as well be the finest
+            args = ["--model.aligner.wideband", "true", *args]
         defaults = {
             "accelerator": "gpu" if torch.cuda.is_available() else "cpu",  # not Apple's GPUs, which lack float64
             "devices": 1,
@@ -54,7 +56,7 @@ class AccentCLI(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         self.options = parser.add_method_arguments(Jobs, self.command, skip={"media"})
-        if self.command == "predict":
+        if self.command in ("predict", "align"):
             parser.add_argument("media", nargs="*", help="Files and folders, in place of a manifest.")
             self.options.append("media")
 

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,12 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
 
-from accent_torch.classifier import Classifier, Extracted
 from accent_torch.data.manifest import Row, read_manifest, rows_from_paths
-from accent_torch.data.store import Store
 from accent_torch.errors import InputError
 from accent_torch.evaluation.splits import Fold
-from accent_torch.extraction import Extraction, Resources, usable_cores
+from accent_torch.extraction import Resources, usable_cores
 from accent_torch.training.progress import progress
+from accent_torch.workspace import Workspace
 
 _ROWS_PER_STEP = 256
 
@@ -43,6 +43,8 @@ class Corpus(LightningDataModule):
         batch_mb: The memory budget of a batch. By default 96 on a CPU and 4096 on a GPU.
         timeout: Seconds without a sign of life after which a decoder is stopped and its row fails.
         retry_failed: Try the rows again that the store has as failed.
+        recogniser: Transcribes rows that have neither an alignment nor a transcript: a Whisper or CTC model on the
+            Hugging Face hub, or a folder.
     """
 
     def __init__(
@@ -55,13 +57,13 @@ class Corpus(LightningDataModule):
         batch_mb: int | None = None,
         timeout: float = 120.0,
         retry_failed: bool = False,
+        recogniser: str = Resources.recogniser,
     ) -> None:
         super().__init__()
         self.manifest, self.store, self.tier, self.mouth_only = manifest, store, tier, mouth_only
-        self.resources = Resources(num_workers, batch_mb, timeout, retry_failed)
+        self.resources = Resources(num_workers, batch_mb, timeout, retry_failed, recogniser)
         self.rows: Sequence[Row] = ()
         self.folds: Sequence[Fold] = ()
-        self.reused = 0
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def read(self, media: Sequence[str] = ()) -> list[Row]:
@@ -89,25 +91,17 @@ class Corpus(LightningDataModule):
             if self._scratch is not None:
                 self._scratch.cleanup()
 
-    def extract(self, classifier: Classifier, trainer: Trainer) -> Extracted:
-        """Each rank extracts its share of the rows, and all of them end with the whole."""
+    def workspace(self, trainer: Trainer) -> Workspace:
         root = self.store
         if root is None and trainer.is_global_zero:
             self._near.mkdir(parents=True, exist_ok=True)
             self._scratch = tempfile.TemporaryDirectory(prefix=".features-", dir=self._near, ignore_cleanup_errors=True)
             root = self._scratch.name
-        store = Store.create(Path(gather(root)[0]).absolute(), classifier.frontend.fingerprint())
         resources = self.resources
         if resources.num_workers is None:
             resources = replace(resources, num_workers=max(1, usable_cores() // trainer.num_devices))
-        share = range(trainer.global_rank, len(self.rows), trainer.world_size)
-        extraction = Extraction(classifier.frontend, classifier.columns, self.rows, store, resources)
-        with progress(trainer, "Extracting", len(share)) as advance:
-            own = extraction.run(share, advance)
-        results, reused = zip(*gather((own, extraction.reused)), strict=True)
-        self.reused = sum(reused)
-        store.refresh()
-        return Extracted(self.rows, [results[i % len(results)][i] for i in range(len(self.rows))], store)
+        place = trainer.global_rank, trainer.world_size
+        return Workspace(Path(gather(root)[0]).absolute(), resources, *place, gather, partial(progress, trainer))
 
     def _own_folds(self) -> DataLoader[Any]:
         """The numbers of this rank's folds. Samplers would pad with repeats; a rank with none gets a blank instead."""

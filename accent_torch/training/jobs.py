@@ -9,16 +9,19 @@ from typing import Any
 from lightning.pytorch import Trainer
 from rich.console import Console
 
-from accent_torch.checkpoint import read_checkpoint, write_checkpoint
+from accent_torch import alignment
+from accent_torch.checkpoint import read_aligner, read_checkpoint, write_checkpoint
 from accent_torch.data.files import write_csv, write_file
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, InputError
 from accent_torch.evaluation import splits
+from accent_torch.evaluation.aligned import TABLE, refuse_to_overwrite, textgrid_names, unknown_words, write_alignments
 from accent_torch.evaluation.metrics import HEADLINE, measure
 from accent_torch.evaluation.report import score_table, write_report
 from accent_torch.evaluation.results import summarise, write_predictions
 from accent_torch.training.corpus import Corpus
 from accent_torch.training.module import AccentModule, global_seed
+from accent_torch.workspace import Extracted, Workspace
 
 
 class Jobs:
@@ -37,17 +40,17 @@ class Jobs:
         splits.refuse(splits.split_problems(rows))
         rows = [rows[index] for index in splits.in_splits(rows, "train", "validation")]
         splits.refuse(splits.training_problems(rows))
+        self.module.prepare = self.module.prepare_to_learn
         with self.corpus.job(rows, [], folder):
             self.trainer.fit(self.module, self.corpus)
+        outcomes = self.module.extracted[0].outcomes()
         if self.trainer.is_global_zero:
             write_checkpoint(folder / "model.ckpt", self.module.classifier)
-            failed = {
-                row.id: str(r) for row, r in zip(*self.module.extracted[:2], strict=True) if isinstance(r, Failure)
-            }
-            record = {"chosen": self.module.choices[0], "failed": failed}
+            failed = {row.id: str(result) for row, result in outcomes if isinstance(result, Failure)}
+            record = {"chosen": self.module.choices[0], "failed": failed, "unknown_words": self._unknown_words()}
             write_file(folder / "fit.json", json.dumps(record, indent=2, ensure_ascii=False) + "\n")
             write_file(folder / "config.yaml", self.config)
-        self._close("Fitted on", list(zip(*self.module.extracted[:2], strict=True)), folder / "model.ckpt")
+        self._close("Fitted on", outcomes, folder / "model.ckpt")
 
     def validate(self, ckpt_path: str, out: str | None = None) -> None:
         """Score the validation split, or every row if there is no split column.
@@ -81,6 +84,7 @@ class Jobs:
         rows, plan = splits.plan(rows, protocol, folds, global_seed())
         learnt = {row.label for row in rows if row.split in ("", "train")}
         self._refuse_other_labels(rows, sorted(learnt))
+        self.module.prepare = self.module.prepare_to_learn
         with self.corpus.job(rows, plan, folder):
             self.trainer.test(self.module, self.corpus, verbose=False)
         if self.trainer.is_global_zero:
@@ -122,18 +126,52 @@ class Jobs:
         if not (store := out or self.corpus.store):
             raise InputError("Give --out STORE.")
         rows, self.corpus.store = self.corpus.read(), store
-        if self.trainer.progress_bar_callback:
-            self.trainer.progress_bar_callback.disable()  # extraction has its own bar, and no steps follow it
+        self.module.prepare = lambda workspace: [self.module.classifier.extract(workspace, rows, range(len(rows)))]
         with self.corpus.job(rows, [], self._folder(store)):
-            self.trainer.predict(self.module, self.corpus, return_predictions=False)
-        outcomes = list(zip(*self.module.extracted[:2], strict=True))
-        folder = Path(store) / self.module.extracted.store.folder.name
+            extracted = self._only_prepare()
+        outcomes, folder = extracted.outcomes(), Path(store) / extracted.store.folder.name
         if self.trainer.is_global_zero:
             failed = ([row.id, row.path, r.reason, r.detail] for row, r in outcomes if isinstance(r, Failure))
             write_csv(folder / "failed.csv", ["id", "path", "reason", "detail"], failed)
-            if self.corpus.reused:
-                print(f"The store already had {self.corpus.reused} recordings.")
         self._close("Extracted", outcomes, folder)
+
+    def align(self, out: str, ckpt_path: str | None = None, media: Sequence[str] = ()) -> None:
+        """Write a TextGrid for each recording, from its transcript. An `alignment` column is not read.
+
+        Args:
+            out: The folder for the TextGrids, alignments.csv and aligner.ckpt.
+            ckpt_path: An aligner.ckpt or a model.ckpt. Without it, an aligner is trained on this corpus.
+            media: Files and folders, in place of a manifest.
+        """
+        rows, folder = [row._replace(alignment="") for row in self.corpus.read(media)], self._folder(out, TABLE)
+        refuse_to_overwrite(folder, names := textgrid_names(rows))
+        aligner = self.module.aligner = read_aligner(Path(ckpt_path)) if ckpt_path else self.module.aligner
+
+        def prepare(workspace: Workspace) -> list[Extracted]:
+            transcribed = alignment.transcribe(workspace, aligner, rows)
+            if not ckpt_path:
+                alignment.train_aligner(workspace, aligner, transcribed)
+            return [alignment.align(workspace, aligner, transcribed)]
+
+        self.module.prepare = prepare
+        with self.corpus.job(rows, [], folder):
+            aligned = self._only_prepare()
+            if self.trainer.is_global_zero:
+                write_alignments(folder, aligned, names, aligner.dictionary)
+                if aligner.fitted and not ckpt_path:
+                    write_checkpoint(folder / "aligner.ckpt", aligner)
+        self._close("Aligned", aligned.outcomes(), folder)
+
+    def _only_prepare(self) -> Extracted:
+        """Run the module's setup on every rank, with no steps after it."""
+        if self.trainer.progress_bar_callback:
+            self.trainer.progress_bar_callback.disable()
+        self.trainer.predict(self.module, self.corpus, return_predictions=False)
+        return self.module.extracted[0]
+
+    def _unknown_words(self) -> list[str]:
+        aligner = self.module.aligner
+        return unknown_words(self.module.extracted[0].rows, aligner.dictionary) if aligner.fitted else []
 
     def _folder(self, out: str, *names: str) -> Path:
         """Make the output folder before the work starts, and see that no output would replace the manifest."""
@@ -153,7 +191,7 @@ class Jobs:
             parts = (given.frontend, restored.frontend), (given.head, restored.head)
             if any(wanted.describe() != found.describe() for wanted, found in parts):
                 print(f"Using the recipe in {ckpt_path}, which differs from the one given.")
-        self.module.recipe = restored
+        self.module.recipe, self.module.aligner = restored, restored.aligner
 
     def _refuse_other_labels(self, rows: Sequence[Row], classes: Sequence[str]) -> None:
         splits.refuse(
@@ -203,6 +241,9 @@ class Jobs:
     def _close(self, verb: str, outcomes: Sequence[tuple[Row, object]], written: Path | None) -> None:
         if not self.trainer.is_global_zero:
             return
+        if unknown := self._unknown_words():
+            listed = ", ".join(unknown[:20]) + f" and {len(unknown) - 20} more" * (len(unknown) > 20)
+            print(f"Not in the lexicon, so they cast no vote: {listed}")
         print(summarise(verb, outcomes) + (f"\nWrote {written}" if written else ""))
         if all(isinstance(outcome, Failure) for _, outcome in outcomes):
             raise InputError("No recording succeeded.")

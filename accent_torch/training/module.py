@@ -1,20 +1,24 @@
 """The Lightning module that drives a classifier."""
 
 import os
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from accent_torch.classifier import Classifier, Extracted
+from accent_torch.classifier import Classifier
 from accent_torch.errors import InputError
 from accent_torch.evaluation.results import Prediction, summarise
 from accent_torch.evaluation.splits import duplicate_problems, refuse
-from accent_torch.frontends import FrontEnd
+from accent_torch.frontends import Aligner, FrontEnd
 from accent_torch.heads import Head
 from accent_torch.training.corpus import Corpus, gather
 from accent_torch.training.progress import progress
+from accent_torch.workspace import Extracted, Workspace
+
+_MAX_ALIGNERS = 5
 
 
 def global_seed() -> int:
@@ -27,14 +31,21 @@ class AccentModule(LightningModule):
     Args:
         frontend: Turns media into features.
         head: Is fitted on the features and gives class scores.
+        aligner: Finds the phones of rows that have no alignment.
     """
 
-    extracted: Extracted
-
-    def __init__(self, frontend: FrontEnd | None = None, head: Head | None = None) -> None:
+    def __init__(
+        self, frontend: FrontEnd | None = None, head: Head | None = None, aligner: Aligner | None = None
+    ) -> None:
         super().__init__()
-        self.recipe = None if frontend is None or head is None else Classifier(frontend, head)
+        self.aligner = aligner or Aligner()
+        self.recipe = None if frontend is None or head is None else Classifier(frontend, head, self.aligner)
         self.anchor = nn.Parameter(torch.zeros(()))  # DDP refuses a module that has nothing to train
+        # What `setup` runs. Fold k works on its result k, counting round.
+        self.prepare: Callable[[Workspace], list[Extracted]] = lambda space: [
+            self.classifier.extract(space, self.corpus.rows)
+        ]
+        self.extracted: list[Extracted] = []
         self.choices: dict[int, dict[str, Any]] = {}  # what the head chose, by fold
         self._predictions: dict[int, Prediction] = {}
 
@@ -51,29 +62,43 @@ class AccentModule(LightningModule):
     def setup(self, stage: str) -> None:
         """Extract the features and, for `fit`, solve the head: the papers' methods have no epochs."""
         self.choices, self._predictions = {}, {}
-        classifier = self.classifier.to(self.trainer.strategy.root_device)  # Lightning moves it only after setup
-        learns = stage == "fit" or bool(self.corpus.folds and self.corpus.folds[0].training)
-        if stage == "fit":
-            classifier.frontend.prepare(self.corpus.rows)
-        self.extracted = self.corpus.extract(classifier, self.trainer)
-        if learns:
-            usable = self.extracted.take(self.extracted.succeeded())
-            if not usable.rows:
-                raise InputError(summarise("Read", zip(*self.extracted[:2], strict=True)))
-            refuse(duplicate_problems(usable.rows, usable.results))
+        self.to(self.trainer.strategy.root_device)  # Lightning does so only after setup
+        workspace = self.corpus.workspace(self.trainer)
+        self.extracted = self.prepare(workspace)
         if stage == "fit":
             with progress(self.trainer, "Fitting", 1) as advance:
-                self.choices[0] = classifier.fit(self.extracted, global_seed())
+                self.choices[0] = self.classifier.fit(self.extracted[0], global_seed())
                 advance()
+            self.classifier.complete(workspace, self.extracted[0])
+
+    def prepare_to_learn(self, workspace: Workspace) -> list[Extracted]:
+        """Features for every fold. Automatic phones come from an aligner that has not heard the scored speakers.
+
+        An aligner for each of many folds would take hours, so folds share one, which learns from the rows that none
+        of them scores.
+        """
+        rows, folds, versions = self.corpus.rows, self.corpus.folds, []
+        automatic = self.classifier.frontend.phones_needed and not all(row.alignment for row in rows)
+        count = min(len(folds), _MAX_ALIGNERS) if automatic and folds else 1
+        for first in range(count):
+            sharing = range(first, len(folds), count) if automatic else ()
+            scored = {index for number in sharing for index in folds[number].scored}
+            versions.append(self.classifier.extract(workspace, rows, (i for i in range(len(rows)) if i not in scored)))
+        usable = versions[0].take(versions[0].keys())
+        if not usable.rows:
+            raise InputError(summarise("Read", versions[0].outcomes()))
+        refuse(duplicate_problems(usable.rows, usable.results))
+        return versions
 
     def _step(self, number: int) -> None:
         """Score one fold, after fitting on its training rows if it has any."""
         if number < 0:
             return
         training, scored = self.corpus.folds[number]
+        extracted = self.extracted[number % len(self.extracted)]
         if training is not None:
-            self.choices[number] = self.classifier.fit(self.extracted.take(training), global_seed())
-        self._predictions.update(zip(scored, self.classifier.score(self.extracted.take(scored)), strict=True))
+            self.choices[number] = self.classifier.fit(extracted.take(training), global_seed())
+        self._predictions.update(zip(scored, self.classifier.score(extracted.take(scored)), strict=True))
 
     training_step = validation_step = test_step = predict_step = _step
 

@@ -1,0 +1,169 @@
+"""Give rows their phones: transcribe those without a transcript, train an aligner, and align. Each step is stored."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Sequence
+
+import safetensors.torch
+import torch
+
+from accent_torch.data.features import Batches
+from accent_torch.data.files import write_file
+from accent_torch.data.manifest import Row, StoredPhones
+from accent_torch.data.store import Store, digest_of
+from accent_torch.errors import Failure, InputError
+from accent_torch.extraction import Result
+from accent_torch.frontends.aligner import COLUMNS, MIN_TRAINING_SECONDS, Aligner
+from accent_torch.frontends.transcriber import Transcriber
+from accent_torch.ops.cepstra import FRAMES_PER_SECOND
+from accent_torch.workspace import Advance, Extracted, Workspace
+
+_NO_ALIGNER = Failure(
+    "no alignment",
+    "the model's aligner has no lexicon in the phone set of its training data; give alignments, or fit again with "
+    "--model.aligner.lexicon",
+)
+
+
+def transcribe(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> list[Row]:
+    """Fill in the transcript, or the failure, of each row that has neither an alignment nor a transcript."""
+    rows = list(rows)
+    bare = [index for index, row in enumerate(rows) if not (row.alignment or row.transcript or row.failure)]
+    if not bare:
+        return rows
+    # The aligner needs these frames anyway, and unreadable files alone are then no reason to fetch a recogniser.
+    readable = workspace.extract(aligner.frames, [rows[index] for index in bare], description="Reading")
+    if readable.keys():
+        transcriber = Transcriber(workspace.resources.recogniser, aligner.language).to(aligner.device)
+        readable = workspace.extract(transcriber, _with_failures(readable), description="Transcribing")
+    for index, row, result in zip(bare, _with_failures(readable), readable.results, strict=True):
+        text = "" if isinstance(result, Failure) else readable.store.read([result], "text")[0].tobytes().decode()
+        rows[index] = row._replace(transcript=text.strip())
+    return rows
+
+
+def _with_failures(extracted: Extracted) -> list[Row]:
+    return [
+        row._replace(failure=result) if isinstance(result, Failure) else row for row, result in extracted.outcomes()
+    ]
+
+
+def _weights(aligner: Aligner) -> bytes:
+    return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in aligner.state_dict().items()})
+
+
+def _training_sample(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> tuple[Extracted, int]:
+    """Rows that take each speaker in turn until they hold enough audio, and their number of frames."""
+    turns: Counter[str] = Counter()
+    order: list[tuple[int, int, Row]] = []
+    for row in sorted((row for row in rows if not row.failure), key=lambda row: digest_of([row.speaker, row.line])):
+        turns[row.speaker] += 1
+        order.append((turns[row.speaker], len(order), row))
+    candidates, wanted = [row for *_, row in sorted(order)], aligner.minutes * 60 * FRAMES_PER_SECOND
+    count = 16
+    while True:
+        sample = workspace.extract(aligner.frames, candidates[:count], description="Reading for the aligner")
+        chosen, frames = [], 0
+        for index, key in sample.keys().items():
+            if frames < wanted:
+                chosen.append(index)
+                frames += sample.store.entries[key]["cepstra"].rows
+        if frames >= wanted or count >= len(candidates):
+            return sample.take(chosen), frames
+        count = round(count * min(1.2 * wanted / max(frames, 1), 100)) + 1
+
+
+@torch.no_grad()
+def train_aligner(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> None:
+    """Fit it on those of the rows that its settings allow, unless the store has the result of doing just that."""
+    allowed = [
+        row
+        for row in rows
+        if (not aligner.speakers or row.speaker in aligner.speakers)
+        and (not aligner.labels or row.label in aligner.labels)
+    ]
+    if not allowed:
+        raise InputError("No training row has one of the aligner's `speakers` and `labels`.")
+    sample, frames = _training_sample(workspace, aligner, allowed)
+    keys = list(sample.keys().values())
+    transcripts = [[] if row.alignment else aligner.dictionary.words(row.transcript) for row in sample.rows]
+    aligner.inventory = aligner.inventory[:0]
+    if not keys:
+        return
+    if not any(row.alignment for row in sample.rows):
+        if not any(aligner.dictionary.pronunciations(word) for words in transcripts for word in words):
+            raise InputError("The lexicon has none of the transcripts' words. Give one with --model.aligner.lexicon.")
+        if frames < MIN_TRAINING_SECONDS * FRAMES_PER_SECOND:
+            raise InputError(
+                f"{frames / FRAMES_PER_SECOND:.0f} s of audio is too little to train an aligner, which needs "
+                f"{MIN_TRAINING_SECONDS} s. Add recordings or, with `align`, give a saved aligner as --ckpt_path."
+            )
+    lexicon = hashlib.sha256(aligner.entries.cpu().numpy().tobytes()).hexdigest()
+    name = digest_of([aligner.describe(), aligner.revision, lexicon, keys, transcripts])
+    file = workspace.root / "aligners" / f"{name}.safetensors"
+    if not workspace.rank and not file.exists():
+        with workspace.progress("Training the aligner", 1) as advance:
+            (batch,) = Batches(sample.store, keys, aligner.frames.stored, aligner.device, budget=1 << 62)
+            aligner.fit(batch, transcripts)
+            write_file(file, _weights(aligner))
+            advance()
+    workspace.gather(None)
+    try:
+        aligner.load_state_dict(safetensors.torch.load_file(file))
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{file}: damaged ({error}). Delete it, and the aligner is trained again.") from None
+
+
+@torch.no_grad()
+def align(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> Extracted:
+    """Align rows that have transcripts. Times in the results count from the start of the file."""
+    frames = workspace.extract(aligner.frames, rows, description="Reading")
+    weights = hashlib.sha256(_weights(aligner)).hexdigest()
+    store = Store.create(workspace.root, aligner.describe() | {"revision": aligner.revision, "weights": weights})
+
+    def work(share: Sequence[int], advance: Advance) -> dict[int, Result]:
+        results: dict[int, Result] = {}
+        pending: dict[int, str] = {}
+        for index in share:
+            result = frames.results[index]
+            if isinstance(result, Failure) or not aligner.fitted:
+                results[index] = result if isinstance(result, Failure) else _NO_ALIGNER
+            else:
+                key = digest_of([result, rows[index].transcript])
+                results[index] = store.failures.get(key, key)
+                if key not in store.failures and not store.has(key, COLUMNS):
+                    pending[index] = result
+                    continue
+            advance()
+        order = iter(pending)
+        budget = (256 if aligner.device.type == "cuda" else 8) << 20
+        for batch in Batches(frames.store, list(pending.values()), ["cepstra"], aligner.device, budget):
+            indices = [next(order) for _ in range(len(batch["cepstra"]))]
+            found = aligner(batch, [aligner.dictionary.words(rows[index].transcript) for index in indices])
+            for index, outcome in zip(indices, found, strict=True):
+                if not isinstance(outcome, Failure):
+                    outcome["time"] += rows[index].start
+                store.record(rows[index].id, str(results[index]), outcome)
+                if isinstance(outcome, Failure):
+                    results[index] = outcome
+                advance()
+        store.flush()
+        return results
+
+    return workspace.shared_out("Aligning", rows, store, work)
+
+
+def with_phones(workspace: Workspace, aligner: Aligner, rows: Sequence[Row], required: bool) -> list[Row]:
+    """Point each row without an alignment to an automatic one. Where there is none, it fails if one is `required`."""
+    rows = list(rows)
+    bare = [index for index, row in enumerate(rows) if not row.alignment]
+    aligned = align(workspace, aligner, [rows[index] for index in bare]) if bare else None
+    for index, (row, result) in zip(bare, aligned.outcomes() if aligned else (), strict=True):
+        assert aligned
+        if isinstance(result, Failure):
+            rows[index] = row._replace(failure=result if required else row.failure)
+        else:
+            slot, folder = aligned.store.entries[result]["phone"], aligned.store.folder
+            shard = str(folder / f"{slot.shard}.safetensors")
+            rows[index] = row._replace(aligned=StoredPhones(f"{folder.name}/{result}", shard, slot.first, slot.rows))
+    return rows

@@ -1,0 +1,172 @@
+"""An HMM of three-state units with a pause and a garbage model: training from nothing, and forced alignment."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from accent_torch.estimators.mixtures import Mixtures, with_ones
+from accent_torch.estimators.topology import STATES, Costs, Passage, Word, self_loops, word_graphs
+from accent_torch.ops.logarithms import log_sum
+from accent_torch.ops.precision import full_precision
+from accent_torch.ops.trellis import occupancy, viterbi
+from accent_torch.ragged import Ragged, ranges
+
+# Frames overlap and share their deltas, so their likelihoods count for less than independent ones would.
+_SEARCH_SCALE, _FLAT_START_SCALE = 0.25, 0.1
+_STRENGTH = 20
+WINDOW, _WINDOW_WORDS, _LOOKAHEAD = 4500, 260, 500  # a longer recording is searched window by window
+_FLUENT = Costs(garbage=math.inf, skip=math.inf, repeat=math.inf)
+
+
+class Utterance(NamedTuple):
+    frames: Float[Tensor, "frame dim"]
+    quiet: Bool[Tensor, " frame"]  # far below the speech, so a pause is always a fair explanation
+    words: Sequence[Word]
+    complete: bool = True  # if not, the words go on after the frames end
+
+
+class Path(NamedTuple):
+    """An alignment, frame by frame."""
+
+    columns: Int[Tensor, " frame"]
+    words: Int[Tensor, " frame"]  # -1 between words
+    opens: Bool[Tensor, " frame"]  # a unit, a pause or a stretch of garbage starts here
+    opens_word: Bool[Tensor, " frame"]
+
+
+def _batches(utterances: Sequence[Utterance]) -> Iterator[list[int]]:
+    """Indices of utterances of similar length whose trellis fits in memory."""
+    cells = 1 << 31 if utterances and utterances[0].frames.is_cuda else 1 << 26
+    batch: list[int] = []
+    widest = 0
+    for index in sorted(range(len(utterances)), key=lambda index: -len(utterances[index].frames)):
+        states = 150 + sum(3 + STATES * sum(map(len, word)) for word in utterances[index].words)
+        if batch and (len(batch) + 1) * max(widest, states) * len(utterances[batch[0]].frames) > cells:
+            yield batch
+            batch, widest = [], 0
+        batch.append(index)
+        widest = max(widest, states)
+    if batch:
+        yield batch
+
+
+def _window(utterance: Utterance, frame: int = 0, word: int = 0) -> Utterance:
+    frames, quiet, words, complete = utterance
+    last = frame + WINDOW >= len(frames)
+    stop = word + (2 * _WINDOW_WORDS if last else _WINDOW_WORDS)
+    part = slice(frame, frame + WINDOW)
+    return Utterance(frames[part], quiet[part], words[word:stop], complete and last)
+
+
+class UnitHMM(nn.Module):
+    """`families` groups the units that sound alike, so that a rare or unseen one borrows from its group."""
+
+    def __init__(self, emphasis: Float[Tensor, " dim"] | None = None) -> None:
+        super().__init__()
+        self.mixtures = Mixtures()
+        self.register_buffer("emphasis", emphasis, persistent=False)  # a weight on each feature's evidence
+
+    emphasis: Tensor | None
+
+    @property
+    def pause(self) -> int:
+        """The pause's column. The garbage model's is the next."""
+        return len(self.mixtures.means) - 1
+
+    def _emphasise(self) -> None:
+        if self.emphasis is not None:
+            self.mixtures.precision = self.mixtures.precision * self.emphasis
+
+    def emissions(self, utterances: Sequence[Utterance], scale: float) -> Ragged:
+        frames = Ragged.from_list([utterance.frames for utterance in utterances])
+        scores = self.mixtures(frames.values).mul_(scale)
+        scores -= scores.amax(1, keepdim=True)
+        scores[:, -1].masked_fill_(torch.cat([utterance.quiet for utterance in utterances]), 0)
+        garbage = log_sum(scores, 1) - math.log(scores.shape[1])  # any state at all
+        return frames.with_values(torch.cat([scores, garbage[:, None]], 1))
+
+    @full_precision()
+    def fit(self, frames: Float[Tensor, "frame dim"], columns: Tensor, families: Tensor, components: int = 1) -> Self:
+        """Estimate from frames labelled with their column. Garbage frames are passed over."""
+        known = columns <= STATES * len(families)
+        self.mixtures.fit(frames[known], columns[known], state_families(families), components, _STRENGTH)
+        self._emphasise()
+        return self
+
+    @full_precision()
+    def flat_start(self, utterances: Sequence[Utterance], families: Int[Tensor, " unit"], steps: int = 14) -> Self:
+        """Baum-Welch from identical units. Flattened likelihoods keep it from settling on its first guesses."""
+        windows = [_window(utterance) for utterance in utterances]
+        states, batches = state_families(families), [[windows[i] for i in batch] for batch in _batches(windows)]
+        stay = self_loops(len(families), families.device)
+        graphs = [word_graphs([Passage(*u[2:]) for u in batch], stay, _FLUENT).graphs for batch in batches]
+        for step in range(steps):
+            sums = windows[0].frames.new_zeros(len(states), windows[0].frames.shape[1] + 1)
+            squares = torch.zeros_like(sums[0, :-1])
+            for batch, graph in zip(batches, graphs, strict=True):
+                frames = Ragged.from_list([utterance.frames for utterance in batch])
+                if step:
+                    emissions = self.emissions(batch, _FLAT_START_SCALE)
+                else:  # all that is known at first is that pauses are quiet
+                    emissions = frames.with_values(frames.values.new_zeros(len(frames.values), len(stay)))
+                    emissions.values[:, -2] = torch.cat([utterance.quiet for utterance in batch]).float() - 0.5
+                shares = occupancy(graph, emissions).values[:, :-1]
+                sums += shares.T @ with_ones(frames.values)
+                squares += shares.sum(1) @ frames.values.square()
+            self.mixtures.estimate(sums[:, None], squares, states, _STRENGTH)
+            self._emphasise()
+        return self
+
+    @full_precision()
+    def align(self, utterances: Sequence[Utterance], costs: Costs = Costs()) -> list[Path]:  # noqa: B008
+        """The best path through each utterance's words, in memory that does not grow with its length."""
+        parts: list[list[Path]] = [[] for _ in utterances]
+        reached = dict.fromkeys(range(len(utterances)), (0, 0))  # frames and words that are settled
+        while reached:
+            items = list(reached)
+            windows = [_window(utterances[item], *reached[item]) for item in items]
+            for batch in _batches(windows):
+                for index, (path, hubs) in zip(batch, self._search([windows[i] for i in batch], costs), strict=True):
+                    frame, word = reached.pop(item := items[index])
+                    keep = len(hubs)
+                    if frame + keep < len(utterances[item].frames):
+                        # Keep what lies before the last word boundary, or pause, that had enough sound after it.
+                        cuts = (path.opens_word | (path.words < 0))[: keep - _LOOKAHEAD].nonzero()[:, 0]
+                        keep = max(int(cuts[-1]), _LOOKAHEAD)
+                        reached[item] = frame + keep, word + int(hubs[keep])
+                    path = path._replace(words=path.words + word * (path.words >= 0))
+                    parts[item].append(Path(*(column[:keep] for column in path)))
+        return [Path(*map(torch.cat, zip(*pieces, strict=True))) for pieces in parts]
+
+    def _search(self, utterances: Sequence[Utterance], costs: Costs) -> list[tuple[Path, Tensor]]:
+        stay = self_loops(self.pause // STATES, self.mixtures.means.device)
+        graphs = word_graphs([Passage(*utterance[2:]) for utterance in utterances], stay, costs)
+        states = viterbi(graphs.graphs, self.emissions(utterances, _SEARCH_SCALE))[0]
+        entered = (states.values != states.values.roll(1)) | (states.steps() == 0)
+        tables = graphs.graphs.columns, graphs.words, graphs.opens, graphs.opens_word, graphs.hubs
+        columns, words, opens, opens_word, hubs = (table[states.owners, states.values] for table in tables)
+        found = (
+            states.with_values(row).unbind() for row in (columns, words, opens & entered, opens_word & entered, hubs)
+        )
+        return [(Path(*item[:4]), item[4]) for item in zip(*found, strict=True)]
+
+
+def state_families(families: Int[Tensor, " unit"]) -> Int[Tensor, " state"]:
+    """States at the same place in units of one family belong together. The pause stands alone."""
+    states = (families[:, None] * STATES + torch.arange(STATES, device=families.device)).flatten()
+    return torch.cat([states, states.new_full((1,), -1)])
+
+
+def even_states(frames: Ragged, units: Ragged, bounds: Int[Tensor, "segment 2"], count: int) -> Int[Tensor, " frame"]:
+    """Label the frames of segments: a first frame, then two halves. Unit -1 is garbage, and the rest is pause."""
+    first, stop = bounds.minimum(frames.lengths[units.owners, None]).unbind(1)
+    rows = ranges(first + frames.starts[units.owners], (stop - first).clamp(min=0))
+    step, unit = rows.steps(), units.values[rows.owners]
+    inside = STATES * unit + (step > 0) + (2 * step > rows.lengths[rows.owners])
+    columns = torch.full((len(frames.values),), STATES * count, device=frames.device)
+    columns[rows.values] = inside.where(unit >= 0, STATES * count + 1)
+    return columns

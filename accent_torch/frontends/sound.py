@@ -1,0 +1,32 @@
+"""What the front ends that analyse a band of the audio have in common."""
+
+from abc import ABC
+from collections.abc import Collection
+
+from accent_torch.data.digests import Digests
+from accent_torch.data.manifest import Row
+from accent_torch.data.speech import alignment_names
+from accent_torch.errors import InputError
+from accent_torch.frontends.base import FrontEnd
+
+
+class SoundFrontEnd(FrontEnd, ABC):
+    stored: tuple[str, ...]
+
+    def __init__(self, low_hz: float, high_hz: float) -> None:
+        super().__init__()
+        if not 0 <= low_hz <= high_hz - 1000 <= 6600:
+            raise InputError("low_hz and high_hz must lie between 0 and 7600, at least 1000 apart.")
+        self.low_hz, self.high_hz = float(low_hz), float(high_hz)
+        self.sample_rate = 8000 if high_hz <= 3600 else 16000
+
+    def inputs(self, row: Row, digests: Digests) -> object:
+        if not row.alignment:
+            return row.aligned and row.aligned.key
+        path = row.locate(row.alignment)
+        return digests.of(path), path.suffix.lower(), row.tier or [row.speaker, *alignment_names(row)]
+
+    def columns(self, needed: Collection[str]) -> list[str]:
+        if missing := set(needed) - set(self.stored):
+            raise InputError(f"{type(self).__name__} cannot give the head what it needs: {', '.join(sorted(missing))}.")
+        return list(self.stored)

@@ -1,0 +1,166 @@
+"""Transcripts from a pretrained Whisper or CTC recogniser, for recordings that come with none."""
+
+import re
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from accent_torch.data.audio import SILENCE, Samples
+from accent_torch.data.digests import Digests
+from accent_torch.data.features import Batch
+from accent_torch.data.manifest import Row
+from accent_torch.data.store import Arrays
+from accent_torch.data.waveforms import Excerpt, ExcerptReader
+from accent_torch.errors import InputError, ItemError
+from accent_torch.frontends.base import FrontEnd
+
+_RATE = 16_000
+_MAX_TOKENS_PER_SECOND = 7
+
+
+def model_folder(name: str) -> Path:
+    """A local folder, or a download from the Hugging Face hub. Only settings and safetensors files are fetched."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
+    except Exception as error:
+        raise InputError(
+            f'The recogniser "{name}" is not a folder, and could not be fetched from the Hugging Face hub '
+            f"({type(error).__name__}). Give --data.recogniser a folder that holds it, or give transcripts."
+        ) from None
+
+
+class Transcriber(FrontEnd):
+    def __init__(self, model: str, language: str = "en") -> None:
+        super().__init__()
+        self.model, self.language = model, language
+
+    @cached_property
+    def folder(self) -> Path:
+        return model_folder(self.model)
+
+    def fingerprint(self) -> dict[str, Any]:
+        files = sorted(file for file in self.folder.iterdir() if file.suffix in (".json", ".txt", ".safetensors"))
+        return super().fingerprint() | {"model": {file.name: Digests().of(file) for file in files}}
+
+    def inputs(self, row: Row, digests: Digests) -> object:
+        return None
+
+    def columns(self, needed: Collection[str]) -> list[str]:
+        if set(needed) - {"text"}:
+            raise InputError("Transcriber is a step before the aligner, and cannot feed a head.")
+        return ["text"]
+
+    def reader(self) -> ExcerptReader:
+        return ExcerptReader()
+
+    @cached_property
+    def _loaded(self) -> tuple[Any, Any]:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            whisper = (
+                transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False).model_type == "whisper"
+            )
+            kind = transformers.AutoModelForSpeechSeq2Seq if whisper else transformers.AutoModelForCTC
+            model = kind.from_pretrained(
+                self.folder, trust_remote_code=False, use_safetensors=True, dtype=torch.float32
+            )
+            processor = transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(
+                f'"{self.model}" is not a Whisper or CTC recogniser with safetensors weights: {cause}'
+            ) from None
+        return model.to(self.device).eval(), processor
+
+    def forward(
+        self, items: Sequence[Sequence[Excerpt]], states: Sequence[None], columns: Collection[str]
+    ) -> tuple[Batch, Sequence[None]]:
+        excerpts = [piece.samples for item in items for piece in item]
+        audible = [
+            index for index, samples in enumerate(excerpts) if len(samples) > _RATE // 5 and np.ptp(samples) > SILENCE
+        ]
+        texts = dict.fromkeys(range(len(excerpts)), "")
+        if audible:
+            recognise = self._whisper if self._loaded[0].config.model_type == "whisper" else self._ctc
+            # At a usual level: Whisper takes very quiet speech for silence.
+            texts |= zip(
+                audible, recognise([excerpts[i] / np.abs(excerpts[i]).max() / 2 for i in audible]), strict=True
+            )
+        in_order = iter(texts.values())
+        joined = ["".join(f"{next(in_order)} " for _ in item).encode() for item in items]
+        return {"text": self.ragged([np.frombuffer(bytearray(text), np.uint8) for text in joined])}, states
+
+    def check(self, features: Arrays, state: Any) -> None:
+        if not re.search(r"\w", features["text"].tobytes().decode()):
+            raise ItemError("no speech", "the recogniser heard only silence, noise or music")
+
+    def _ctc(self, excerpts: Sequence[Samples]) -> list[str]:
+        model, processor = self._loaded
+        texts = []
+        # Models that normalise over time take no mask, so padding would change what they hear.
+        size = len(excerpts) if processor.feature_extractor.return_attention_mask else 1
+        for first in range(0, len(excerpts), size):
+            inputs = processor(
+                audio=list(excerpts[first : first + size]), sampling_rate=_RATE, padding=True, return_tensors="pt"
+            )
+            confidence, tokens = model(**inputs.to(self.device)).logits.softmax(-1).max(-1)
+            spoken = tokens != model.config.pad_token_id
+            sure = ((confidence * spoken).sum(1) > 0.75 * spoken.sum(1)).tolist()
+            texts += [text * keep for text, keep in zip(processor.batch_decode(tokens), sure, strict=True)]
+        return texts
+
+    def _whisper(self, excerpts: Sequence[Samples]) -> list[str]:
+        """Greedy decoding, keeping only text that Whisper itself takes for speech and is sure of."""
+        model, processor = self._loaded
+        tokenizer, settings = processor.tokenizer, model.generation_config
+        prompt = [settings.decoder_start_token_id, settings.no_timestamps_token_id]
+        if getattr(settings, "is_multilingual", False):
+            if f"<|{self.language}|>" not in settings.lang_to_id:
+                raise InputError(f'"{self.model}" does not know the language "{self.language}".')
+            prompt[1:1] = [settings.lang_to_id[f"<|{self.language}|>"], settings.task_to_id["transcribe"]]
+        end, no_speech = tokenizer.eos_token_id, settings.no_timestamps_token_id - 1
+        spectra = processor.feature_extractor(
+            list(excerpts), sampling_rate=_RATE, return_tensors="pt", device=str(self.device)
+        )
+        parts = spectra.input_features.to(self.device).split(64 if self.device.type == "cuda" else 1)
+        encoded = torch.cat([model.get_encoder()(part).last_hidden_state for part in parts])
+
+        limits = torch.tensor([10 + _MAX_TOKENS_PER_SECOND * len(s) // _RATE for s in excerpts], device=self.device)
+        tokens = limits.new_full((len(excerpts), int(limits.max())), end)
+        active, total = torch.arange(len(excerpts), device=self.device), encoded.new_zeros(len(excerpts))
+        latest, cache, done = limits.new_tensor(prompt).expand(len(excerpts), -1), None, limits < 0
+        for step in range(tokens.shape[1]):
+            output = model(encoder_outputs=(encoded,), decoder_input_ids=latest, past_key_values=cache, use_cache=True)
+            if not step:
+                silent = output.logits[:, 0].softmax(-1)[:, no_speech]
+            # Notes such as "[music]" are left possible: forbidding them makes Whisper invent words instead.
+            score, best = output.logits[:, -1, : end + 1].log_softmax(-1).max(-1)
+            tokens[active, step], cache = best.masked_fill(done, end), output.past_key_values
+            total[active] += score * ~done
+            done = done | (best == end) | (step + 1 >= limits[active])
+            if not len(going := (~done).nonzero()[:, 0]):
+                break
+            if len(going) <= 0.75 * len(active):  # dropping finished excerpts copies the cache, so not at every step
+                cache.batch_select_indices(going)
+                active, encoded, best, done = active[going], encoded[going], best[going], done[going]
+            latest = best[:, None]
+        sure = ((total / ((tokens != end).sum(1) + 1) > -1) & (silent < 0.6)).tolist()
+        texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        return [_spoken(text) * keep for text, keep in zip(texts, sure, strict=True)]
+
+
+def _spoken(text: str) -> str:
+    """Without notes on other sounds, and without the loops that Whisper can fall into."""
+    text = re.sub(r"\[[^]]*(\]|$)|\([^)]*(\)|$)|\*[^*]*(\*|$)|[♪♫][^♪♫]*([♪♫]|$)", " ", text)
+    return re.sub(r"(\b\w.{0,80}?)\1{3,}", r"\1", text).strip()

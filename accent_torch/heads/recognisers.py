@@ -1,0 +1,110 @@
+"""The audio paper's baseline: one phone recogniser and one phone bigram for each accent."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor
+
+from accent_torch.data import phones
+from accent_torch.data.features import Batch
+from accent_torch.errors import Failure, InputError
+from accent_torch.estimators.hmm import state_families
+from accent_torch.estimators.mixtures import Mixtures
+from accent_torch.estimators.sampling import Reservoir
+from accent_torch.estimators.topology import STATES, loop_graphs, self_loops
+from accent_torch.frontends.frames import has_speech, hmm_features, phone_families, phone_states
+from accent_torch.heads.base import Head, Targets
+from accent_torch.ops import trellis
+from accent_torch.ops.precision import full_precision
+from accent_torch.ragged import Ragged, ranges
+
+_SCALE = 0.25
+_STRETCH_FRAMES = 500  # recordings are scored in stretches, so that one long one does not hold up the batch
+
+
+class PhoneRecognisers(Head):
+    """The accent whose recogniser gives a recording the highest likelihood wins. That needs no transcript.
+
+    Args:
+        components: Gaussians in each state.
+        strength: Each accent's means are adapted from those of all accents, which count as this many frames.
+    """
+
+    means: Tensor  # (class, state, component, dim)
+    bigrams: Tensor  # (class, phone + 1, phone + 1), the pause last
+
+    def __init__(self, components: int = 8, strength: float = 16.0) -> None:
+        super().__init__("means", "bigrams")
+        if components < 1 or strength <= 0:
+            raise InputError("components and strength must be positive.")
+        self.components, self.strength = components, strength
+        self.shared = Mixtures()
+
+    @property
+    def columns(self) -> list[str]:
+        return ["cepstra", "phone", "bounds"]
+
+    @full_precision()
+    def fit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> dict[str, Any]:
+        inventory = torch.cat([batch["phone"].values.unique() for batch in batches]).unique()
+        inventory = inventory[inventory != phones.encode(phones.UNKNOWN)]
+        symbols = [phones.decode(code) for code in inventory.tolist()]
+        phones.require_one_set(symbols)
+        units, classes = len(symbols), targets.classes
+
+        def labelled(batch: Batch, part: Targets) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+            """The usable frames, with their column, class and item."""
+            frames = hmm_features(batch["cepstra"])[0]
+            columns = phone_states(batch, inventory)
+            usable = (part.final & (batch["phone"].lengths > 0))[frames.owners] & (columns <= STATES * units)
+            return frames.values[usable], columns[usable], part.labels[frames.owners[usable]], frames.owners[usable]
+
+        reservoir = Reservoir(64 << 20, seed)
+        pairs = torch.zeros(classes * (units + 1) ** 2, device=self.device)
+        for batch, part in targets.alongside(batches) if units else ():
+            frames, columns, labels, items = labelled(batch, part)
+            reservoir.add(torch.cat([frames, columns[:, None]], 1))
+            opens = (columns[1:] % STATES == 0) & (columns[1:] != columns[:-1]) & (items[1:] == items[:-1])
+            cells = (labels[1:] * (units + 1) + columns[:-1] // STATES) * (units + 1) + columns[1:] // STATES
+            pairs += cells[opens].bincount(minlength=len(pairs))
+        pairs = pairs.view(classes, units + 1, -1)
+        if not pairs.sum((1, 2)).all():
+            raise InputError(
+                "A class has no recording with phones to train on: no alignment, and no transcript that fits."
+            )
+        # Each accent's bigram is smoothed with that of all accents.
+        self.bigrams = F.normalize(pairs + 20 * F.normalize(pairs.sum(0) + 0.5, 1, -1), 1, -1).log()
+
+        sample, families = reservoir.rows(), state_families(phone_families(symbols, self.device))
+        self.shared.fit(sample[:, :-1], sample[:, -1].long(), families, self.components)
+        statistics = self.shared.means.new_zeros(classes, *self.shared.weights.shape, sample.shape[1])
+        for batch, part in targets.alongside(batches):
+            frames, columns, labels, _ = labelled(batch, part)
+            statistics += torch.stack(
+                [self.shared.statistics(frames[labels == c], columns[labels == c]) for c in range(classes)]
+            )
+        self.means = Mixtures().adapt(statistics, self.shared.means, self.strength).means
+        self.means[:, -1] = self.shared.means[-1]  # the sound of the pauses tells of the room, not of the accent
+        return {"phones": units}
+
+    @full_precision()
+    def forward(self, batch: Batch) -> Float[Tensor, "item class"]:
+        frames = hmm_features(batch["cepstra"])[0]
+        counts = (frames.lengths + _STRETCH_FRAMES - 1) // _STRETCH_FRAMES
+        stretches = ranges(torch.zeros_like(counts), counts)
+        lengths = (frames.lengths[stretches.owners] - stretches.values * _STRETCH_FRAMES).clamp(max=_STRETCH_FRAMES)
+        stay, scores = self_loops(self.bigrams.shape[1] - 1, self.device), []
+        for means, bigram in zip(self.means, self.bigrams, strict=True):  # a class at a time bounds the memory
+            emissions = self.shared(frames.values, means).mul_(_SCALE)
+            best = emissions.amax(1, keepdim=True)
+            graphs = loop_graphs(stay, bigram.expand(len(lengths), -1, -1))
+            paths = trellis.forward(graphs, Ragged(emissions - best, lengths))
+            scores.append(stretches.with_values(paths.double()).sum() + frames.with_values(best[:, 0].double()).sum())
+        return torch.stack(scores, 1)
+
+    def refusals(self, batch: Batch) -> dict[int, Failure]:
+        steady = Failure("no speech", "the level hardly changes")
+        return {item: steady for item, found in enumerate(has_speech(batch["cepstra"]).tolist()) if not found}
