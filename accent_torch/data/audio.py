@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from accent_torch.data.manifest import Row
 from accent_torch.data.media import open_media, timed_frames
+from accent_torch.data.slips import SlipRepair
 from accent_torch.errors import ItemError
 
 Samples = NDArray[np.float32]
@@ -52,9 +53,13 @@ def _resampled(container: InputContainer, rate: int, start: float, end: float) -
             yield position, block.to_ndarray().mean(0, dtype=np.float32)
             position += block.samples
 
-    for seconds, frame in timed_frames(container, audio_stream(container), start):
+    stream, repair = audio_stream(container), SlipRepair()
+    for seconds, frame in timed_frames(container, stream, start):
         if seconds > end:
             break
+        if stream.codec_context.name == "pcm_s16le" and stream.channels == 1:
+            samples = np.frombuffer(frame.planes[0], np.int16, frame.samples)
+            samples[:] = repair(samples)
         if shape != (now := (frame.sample_rate, frame.format.name, frame.layout.name)) or seconds > expected + 0.05:
             yield from drain(None)
             resampler, shape = av.AudioResampler("fltp", rate=rate, frame_size=_BLOCK), now

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Self
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
@@ -18,7 +19,8 @@ from accent_torch.ragged import Ragged, ranges
 # Frames overlap and share their deltas, so their likelihoods count for less than independent ones would.
 _SEARCH_SCALE, _FLAT_START_SCALE = 0.25, 0.1
 _STRENGTH = 20
-WINDOW, _WINDOW_WORDS, _LOOKAHEAD = 4500, 260, 500  # a longer recording is searched window by window
+_WINDOW, _WINDOW_WORDS, _LOOKAHEAD = 4500, 260, 500  # a longer recording is searched window by window
+_PHRASE = 800
 _FLUENT = Costs(garbage=math.inf, skip=math.inf, repeat=math.inf)
 
 
@@ -36,6 +38,8 @@ class Path(NamedTuple):
     words: Int[Tensor, " frame"]  # -1 between words
     opens: Bool[Tensor, " frame"]  # a unit, a pause or a stretch of garbage starts here
     opens_word: Bool[Tensor, " frame"]
+    hubs: Int[Tensor, " frame"]  # the number of words before this one, or before this gap
+    shortfall: Float[Tensor, "frame 2"]  # how much worse than the best state the path's is, and the garbage model
 
 
 def _batches(utterances: Sequence[Utterance]) -> Iterator[list[int]]:
@@ -56,9 +60,9 @@ def _batches(utterances: Sequence[Utterance]) -> Iterator[list[int]]:
 
 def _window(utterance: Utterance, frame: int = 0, word: int = 0) -> Utterance:
     frames, quiet, words, complete = utterance
-    last = frame + WINDOW >= len(frames)
+    last = frame + _WINDOW >= len(frames)
     stop = word + (2 * _WINDOW_WORDS if last else _WINDOW_WORDS)
-    part = slice(frame, frame + WINDOW)
+    part = slice(frame, frame + _WINDOW)
     return Utterance(frames[part], quiet[part], words[word:stop], complete and last)
 
 
@@ -98,28 +102,36 @@ class UnitHMM(nn.Module):
         return self
 
     @full_precision()
-    def flat_start(self, utterances: Sequence[Utterance], families: Int[Tensor, " unit"], steps: int = 14) -> Self:
-        """Baum-Welch from identical units. Flattened likelihoods keep it from settling on its first guesses."""
-        windows = [_window(utterance) for utterance in utterances]
-        states, batches = state_families(families), [[windows[i] for i in batch] for batch in _batches(windows)]
-        stay = self_loops(len(families), families.device)
+    def flat_start(self, utterances: Sequence[Utterance], families: Int[Tensor, " unit"]) -> Self:
+        """Baum-Welch from identical units. Flattened likelihoods keep it from settling on its first guesses.
+
+        A pass costs frames times words, so once there is a rough model, long utterances are cut into phrases.
+        """
+        self._baum_welch([_window(utterance) for utterance in utterances], families, 4, fresh=True)
+        for _ in range(3):
+            paths = zip(utterances, self.align(utterances, _FLUENT), strict=True)
+            self._baum_welch([phrase for pair in paths for phrase in _phrases(*pair)], families, 4)
+        return self
+
+    def _baum_welch(self, utterances: Sequence[Utterance], families: Tensor, steps: int, fresh: bool = False) -> None:
+        states, stay = state_families(families), self_loops(len(families), families.device)
+        batches = [[utterances[index] for index in batch] for batch in _batches(utterances)]
         graphs = [word_graphs([Passage(*u[2:]) for u in batch], stay, _FLUENT).graphs for batch in batches]
         for step in range(steps):
-            sums = windows[0].frames.new_zeros(len(states), windows[0].frames.shape[1] + 1)
+            sums = stay.new_zeros(len(states), utterances[0].frames.shape[1] + 1)
             squares = torch.zeros_like(sums[0, :-1])
             for batch, graph in zip(batches, graphs, strict=True):
                 frames = Ragged.from_list([utterance.frames for utterance in batch])
-                if step:
+                if step or not fresh:
                     emissions = self.emissions(batch, _FLAT_START_SCALE)
                 else:  # all that is known at first is that pauses are quiet
-                    emissions = frames.with_values(frames.values.new_zeros(len(frames.values), len(stay)))
+                    emissions = frames.with_values(stay.new_zeros(len(frames.values), len(stay)))
                     emissions.values[:, -2] = torch.cat([utterance.quiet for utterance in batch]).float() - 0.5
                 shares = occupancy(graph, emissions).values[:, :-1]
                 sums += shares.T @ with_ones(frames.values)
                 squares += shares.sum(1) @ frames.values.square()
             self.mixtures.estimate(sums[:, None], squares, states, _STRENGTH)
             self._emphasise()
-        return self
 
     @full_precision()
     def align(self, utterances: Sequence[Utterance], costs: Costs = Costs()) -> list[Path]:  # noqa: B008
@@ -130,29 +142,51 @@ class UnitHMM(nn.Module):
             items = list(reached)
             windows = [_window(utterances[item], *reached[item]) for item in items]
             for batch in _batches(windows):
-                for index, (path, hubs) in zip(batch, self._search([windows[i] for i in batch], costs), strict=True):
+                for index, path in zip(batch, self._search([windows[i] for i in batch], costs), strict=True):
                     frame, word = reached.pop(item := items[index])
-                    keep = len(hubs)
+                    keep = len(path.hubs)
                     if frame + keep < len(utterances[item].frames):
                         # Keep what lies before the last word boundary, or pause, that had enough sound after it.
                         cuts = (path.opens_word | (path.words < 0))[: keep - _LOOKAHEAD].nonzero()[:, 0]
                         keep = max(int(cuts[-1]), _LOOKAHEAD)
-                        reached[item] = frame + keep, word + int(hubs[keep])
-                    path = path._replace(words=path.words + word * (path.words >= 0))
+                        reached[item] = frame + keep, word + int(path.hubs[keep])
+                    path = path._replace(words=path.words + word * (path.words >= 0), hubs=path.hubs + word)
                     parts[item].append(Path(*(column[:keep] for column in path)))
         return [Path(*map(torch.cat, zip(*pieces, strict=True))) for pieces in parts]
 
-    def _search(self, utterances: Sequence[Utterance], costs: Costs) -> list[tuple[Path, Tensor]]:
+    def _search(self, utterances: Sequence[Utterance], costs: Costs) -> list[Path]:
         stay = self_loops(self.pause // STATES, self.mixtures.means.device)
         graphs = word_graphs([Passage(*utterance[2:]) for utterance in utterances], stay, costs)
-        states = viterbi(graphs.graphs, self.emissions(utterances, _SEARCH_SCALE))[0]
+        emissions = self.emissions(utterances, _SEARCH_SCALE)
+        states = viterbi(graphs.graphs, emissions)[0]
         entered = (states.values != states.values.roll(1)) | (states.steps() == 0)
         tables = graphs.graphs.columns, graphs.words, graphs.opens, graphs.opens_word, graphs.hubs
         columns, words, opens, opens_word, hubs = (table[states.owners, states.values] for table in tables)
-        found = (
-            states.with_values(row).unbind() for row in (columns, words, opens & entered, opens_word & entered, hubs)
+        shortfall = -torch.stack([emissions.values[states.positions(), columns], emissions.values[:, -1]], 1)
+        whole = Path(columns, words, opens & entered, opens_word & entered, hubs, shortfall)
+        return [Path(*item) for item in zip(*(states.with_values(rows).unbind() for rows in whole), strict=True)]
+
+
+def _phrases(utterance: Utterance, path: Path) -> Iterator[Utterance]:
+    """Cut an utterance every few seconds: in a pause if there is one near, else between words."""
+    gaps, starts = (path.words < 0).cpu(), path.opens_word.cpu()
+    hubs, first = path.hubs.tolist(), 0
+    while first + _PHRASE < len(hubs):
+        stretch = slice(first + _PHRASE // 3, first + _PHRASE)
+        depth = F.avg_pool1d(gaps[None, stretch].float(), 21, 1, 10)[0] * gaps[stretch] + 0.01 * starts[stretch]
+        stop = stretch.stop - 1 - int(depth.flip(0).argmax())
+        yield Utterance(
+            utterance.frames[first:stop],
+            utterance.quiet[first:stop],
+            utterance.words[hubs[first] * bool(first) : hubs[stop]],
         )
-        return [(Path(*item[:4]), item[4]) for item in zip(*found, strict=True)]
+        first = stop
+    yield Utterance(
+        utterance.frames[first:],
+        utterance.quiet[first:],
+        utterance.words[hubs[first] * bool(first) :],
+        utterance.complete,
+    )
 
 
 def state_families(families: Int[Tensor, " unit"]) -> Int[Tensor, " state"]:

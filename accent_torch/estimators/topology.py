@@ -16,7 +16,6 @@ from accent_torch.ops.trellis import Graphs
 
 STATES = 3
 Word = Sequence[Sequence[int]]  # its variants, as units; none for a word that is left to the garbage model
-_JUMPS = np.array([0, 1, 2, 3, -1, -2, -3, -4, -5])  # words skipped or, if negative, said again
 
 
 class Costs(NamedTuple):
@@ -103,8 +102,9 @@ def word_graphs(passages: Sequence[Passage], stay: Float[Tensor, " column"], cos
     states, leave = columns.shape[1], (1 - stay).log()[columns]
     before = (torch.arange(states, device=stay.device) - 1).expand_as(columns)
     exit_weights = leave.gather(1, exits.clamp(min=0).flatten(1)).view_as(exits).where(exits >= 0, -torch.inf)
-    links = torch.arange(exits.shape[2], device=stay.device) - torch.from_numpy(_JUMPS).to(stay.device)[:, None]
-    jump_costs = [0 if not jump else costs.skip * jump if jump > 0 else costs.repeat - 2 * jump for jump in _JUMPS]
+    jumps = {0: 0.0} | {n: costs.skip * n for n in (1, 2, 3)} | {-n: costs.repeat + 2 * n for n in range(1, 6)}
+    jumps = {words: cost for words, cost in jumps.items() if cost < np.inf}  # skipped or, if negative, said again
+    links = torch.arange(exits.shape[2], device=stay.device) - columns.new_tensor(list(jumps))[:, None]
     inside = (links >= 0) & (links < exits.shape[2])
     graphs = Graphs(
         columns,
@@ -114,7 +114,7 @@ def word_graphs(passages: Sequence[Passage], stay: Float[Tensor, " column"], cos
         exits.clamp(min=0).contiguous(),
         exit_weights.contiguous(),
         (links * inside).repeat(len(built), 1, 1),
-        (-stay.new_tensor(jump_costs)[:, None]).where(inside, -torch.inf).repeat(len(built), 1, 1),
+        (-stay.new_tensor(list(jumps.values()))[:, None]).where(inside, -torch.inf).repeat(len(built), 1, 1),
         table("start", -np.inf),
         table("end", -np.inf),
     )

@@ -21,7 +21,7 @@ from accent_torch.frontends.frames import SpeechFrames, hmm_features, phone_fami
 from accent_torch.ops.cepstra import FRAMES_PER_SECOND
 
 COLUMNS = ("phone", "time", "word", "opens_word", "quality")
-MIN_QUALITY = 0.4
+MIN_QUALITY = 0.45
 MIN_TRAINING_SECONDS = 60
 _FLAT_START_FRAMES = 8 * 60 * FRAMES_PER_SECOND
 _FRAMES_PER_COMPONENT = 40_000
@@ -106,8 +106,7 @@ class Aligner(Configurable):
             if known:
                 labelled.append((utterance.frames[:limit], states[:limit]))
             elif any(utterance.words):
-                frames, quiet, words, _ = utterance
-                spoken.append(hmm.Utterance(frames[:limit], quiet[:limit], words, len(frames) <= limit))
+                spoken += _first([utterance], limit)
 
         def estimate(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
             frames, states = map(torch.cat, zip(*pairs, strict=True))
@@ -125,11 +124,11 @@ class Aligner(Configurable):
                 estimate(labelled + found)
 
     def _quality(self, utterance: hmm.Utterance, path: hmm.Path) -> float:
-        """The share of the words that were found, times the share of the speech that they account for."""
-        in_words = path.words[path.words >= 0]
-        speech = int((path.columns != self.hmm.pause).sum())
-        expected = len(utterance.words) if utterance.complete or not len(in_words) else int(in_words.max()) + 1
-        return len(in_words.unique()) / max(expected, 1) * len(in_words) / max(speech, 1)
+        """From 0 to 1: the share of the words found, times how much better than garbage they fit the speech."""
+        found = path.words[path.words >= 0]
+        expected = len(utterance.words) if utterance.complete or not len(found) else int(found.max()) + 1
+        own, garbage = path.shortfall[path.columns != self.hmm.pause].sum(0).tolist()
+        return len(found.unique()) / max(expected, 1) * max(0, 1 - own / garbage if garbage else 0)
 
     def forward(self, batch: Batch, transcripts: Sequence[Sequence[str]]) -> list[Arrays | Failure]:
         """Segments with their phone, their times from the start of the frames, and the number of their word or -1."""
@@ -142,7 +141,7 @@ class Aligner(Configurable):
             if (quality := self._quality(utterance, path)) < MIN_QUALITY:
                 results.append(Failure("transcript does not match", f"quality {quality:.2f}, below {MIN_QUALITY}"))
                 continue
-            columns, words, opens, opens_word = (column.numpy() for column in path)
+            columns, words, opens, opens_word = (column.numpy() for column in path[:4])
             # A pause or garbage that runs across windows, or across skipped words, is one segment.
             continues = (words < 0) & (np.roll(words, 1) < 0) & (columns == np.roll(columns, 1))
             first = np.union1d([0], np.flatnonzero(opens & ~continues))
@@ -153,8 +152,9 @@ class Aligner(Configurable):
         return results
 
 
-def _first(utterances: Sequence[hmm.Utterance], frames: int) -> Iterator[hmm.Utterance]:
-    for utterance in utterances:
-        yield utterance
-        if (frames := frames - min(len(utterance.frames), hmm.WINDOW)) <= 0:
+def _first(utterances: Sequence[hmm.Utterance], total: int) -> Iterator[hmm.Utterance]:
+    """The first utterances, up to a total of frames."""
+    for frames, quiet, words, complete in utterances:
+        yield hmm.Utterance(frames[:total], quiet[:total], words, complete and len(frames) <= total)
+        if (total := total - len(frames)) < 5 * FRAMES_PER_SECOND:
             return
