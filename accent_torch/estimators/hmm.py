@@ -42,9 +42,9 @@ class Path(NamedTuple):
     shortfall: Float[Tensor, "frame 2"]  # how much worse than the best state the path's is, and the garbage model
 
 
-def _batches(utterances: Sequence[Utterance]) -> Iterator[list[int]]:
+def _batches(utterances: Sequence[Utterance], cell_bytes: float) -> Iterator[list[int]]:
     """Indices of utterances of similar length whose trellis fits in memory."""
-    cells = 1 << 31 if utterances and utterances[0].frames.is_cuda else 1 << 26
+    cells = ((8192 if utterances and utterances[0].frames.is_cuda else 384) << 20) / cell_bytes
     batch: list[int] = []
     widest = 0
     for index in sorted(range(len(utterances)), key=lambda index: -len(utterances[index].frames)):
@@ -87,11 +87,14 @@ class UnitHMM(nn.Module):
 
     def emissions(self, utterances: Sequence[Utterance], scale: float) -> Ragged:
         frames = Ragged.from_list([utterance.frames for utterance in utterances])
-        scores = self.mixtures(frames.values).mul_(scale)
-        scores -= scores.amax(1, keepdim=True)
-        scores[:, -1].masked_fill_(torch.cat([utterance.quiet for utterance in utterances]), 0)
-        garbage = log_sum(scores, 1) - math.log(scores.shape[1])  # any state at all
-        return frames.with_values(torch.cat([scores, garbage[:, None]], 1))
+        quiet = torch.cat([utterance.quiet for utterance in utterances])
+        result, size = frames.values.new_empty(len(quiet), self.pause + 2), 1 << 20 if quiet.is_cuda else 2048
+        for part, silent, out in zip(frames.values.split(size), quiet.split(size), result.split(size), strict=True):
+            scores = self.mixtures(part).mul_(scale)
+            scores -= scores.amax(1, keepdim=True)
+            scores[:, -1].masked_fill_(silent, 0)
+            out[:, :-1], out[:, -1] = scores, log_sum(scores, 1) - math.log(scores.shape[1])  # garbage is any state
+        return frames.with_values(result)
 
     @full_precision()
     def fit(self, frames: Float[Tensor, "frame dim"], columns: Tensor, families: Tensor, components: int = 1) -> Self:
@@ -115,7 +118,7 @@ class UnitHMM(nn.Module):
 
     def _baum_welch(self, utterances: Sequence[Utterance], families: Tensor, steps: int, fresh: bool = False) -> None:
         states, stay = state_families(families), self_loops(len(families), families.device)
-        batches = [[utterances[index] for index in batch] for batch in _batches(utterances)]
+        batches = [[utterances[index] for index in batch] for batch in _batches(utterances, 5)]
         graphs = [word_graphs([Passage(*u[2:]) for u in batch], stay, _FLUENT).graphs for batch in batches]
         for step in range(steps):
             sums = stay.new_zeros(len(states), utterances[0].frames.shape[1] + 1)
@@ -141,7 +144,7 @@ class UnitHMM(nn.Module):
         while reached:
             items = list(reached)
             windows = [_window(utterances[item], *reached[item]) for item in items]
-            for batch in _batches(windows):
+            for batch in _batches(windows, 2):
                 for index, path in zip(batch, self._search([windows[i] for i in batch], costs), strict=True):
                     frame, word = reached.pop(item := items[index])
                     keep = len(path.hubs)

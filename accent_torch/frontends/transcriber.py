@@ -141,12 +141,12 @@ class Transcriber(FrontEnd):
         active, total = torch.arange(len(excerpts), device=self.device), encoded.new_zeros(len(excerpts))
         latest, cache, done = limits.new_tensor(prompt).expand(len(excerpts), -1), None, limits < 0
         for step in range(tokens.shape[1]):
-            output = model(encoder_outputs=(encoded,), decoder_input_ids=latest, past_key_values=cache, use_cache=True)
+            output = model(encoder_outputs=(encoded,), decoder_input_ids=latest, cache=cache, use_cache=True)
             if not step:
                 silent = output.logits[:, 0].softmax(-1)[:, no_speech]
             # Notes such as "[music]" are left possible: forbidding them makes Whisper invent words instead.
             score, best = output.logits[:, -1, : end + 1].log_softmax(-1).max(-1)
-            tokens[active, step], cache = best.masked_fill(done, end), output.past_key_values
+            tokens[active, step], cache = best.masked_fill(done, end), output.cache
             total[active] += score * ~done
             done = done | (best == end) | (step + 1 >= limits[active])
             if not len(going := (~done).nonzero()[:, 0]):

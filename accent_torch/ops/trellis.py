@@ -7,6 +7,7 @@ All weights are logarithms; padding has the weight minus infinity.
 """
 
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from accent_torch.ops.logarithms import NEGLIGIBLE, log_add, log_sum
 from accent_torch.ragged import Ragged
+
+_STRIDE = 16  # the frames that one step of the backtrace looks over
 
 
 class Graphs(NamedTuple):
@@ -30,30 +33,58 @@ class Graphs(NamedTuple):
     end: Float[Tensor, "item state"]
 
 
+class _Step(NamedTuple):
+    """The scores after one frame, for the items that have not ended."""
+
+    time: int
+    nodes: Float[Tensor, "item node"]  # the states, then the hubs
+    leaving: Float[Tensor, "item exit hub"]
+    arrived: Float[Tensor, "item hub"]  # before the links
+    stayed: Float[Tensor, "item state"]  # the two ways into each state for the next frame
+    moved: Float[Tensor, "item state"]
+
+
 def _sweep(
-    graphs: Graphs, emissions: Ragged, either: Callable[..., Tensor], among: Callable[..., Tensor], remember: bool
-) -> tuple[Float[Tensor, "frame item node"], Float[Tensor, "item state"]]:
-    """Scores of states and hubs after each frame (or only after the last), and each item's final state scores."""
-    (items, states), hubs = graphs.columns.shape, graphs.exits.shape[2]
-    lengths, frames = emissions.lengths.tolist(), emissions.padded().unbind(1)
-    history = emissions.values.new_empty(len(frames) if remember else 1, items, states + hubs)
-    exits, links, endings = graphs.exits.flatten(1), graphs.links.flatten(1), set(lengths)
-    final, scores = torch.full_like(graphs.end, -torch.inf), graphs.start
-    for time, frame in enumerate(frames):
-        nodes = history[time if remember else 0]
-        scores = torch.add(scores, frame.gather(1, graphs.columns), out=nodes[:, :states])
-        if time + 1 in endings:
-            final = torch.where((emissions.lengths == time + 1)[:, None], scores + graphs.end, final)
-        arrived = among(nodes.gather(1, exits).view_as(graphs.exits).add_(graphs.exit_weights), 1)
-        nodes[:, states:] = among(arrived.gather(1, links).view_as(graphs.links).add_(graphs.link_weights), 1)
-        scores = either(scores + graphs.loops, nodes.gather(1, graphs.sources).add_(graphs.entries))
-    return history, final
+    graphs: Graphs,
+    emissions: Ragged,
+    either: Callable[..., Tensor],
+    among: Callable[..., Tensor],
+    remember: Callable[[_Step], object] = lambda step: None,
+) -> Float[Tensor, "item state"]:
+    """The score of ending in each state."""
+    states, hubs = graphs.columns.shape[1], graphs.exits.shape[2]
+    frames, final, scores = emissions.padded(), torch.full_like(graphs.end, -torch.inf), graphs.start
+    for times, count in _stages(emissions):
+        live, scores = Graphs(*(part[:count] for part in graphs)), scores[:count]
+        exits, links, nodes = live.exits.flatten(1), live.links.flatten(1), frames.new_empty(count, states + hubs)
+        in_states, at_hubs = nodes.split([states, hubs], 1)
+        for time, frame in zip(times, frames[:count, times.start : times.stop].unbind(1), strict=True):
+            torch.add(scores, frame.gather(1, live.columns), out=in_states)
+            leaving = nodes.gather(1, exits).view_as(live.exits).add_(live.exit_weights)
+            arrived = among(leaving, 1)
+            at_hubs.copy_(among(arrived.gather(1, links).view_as(live.links).add_(live.link_weights), 1))
+            stayed, moved = in_states + live.loops, nodes.gather(1, live.sources).add_(live.entries)
+            scores = either(stayed, moved)
+            remember(_Step(time, nodes, leaving, arrived, stayed, moved))
+        final[:count] = torch.where(emissions.lengths[:count, None] == times.stop, in_states + live.end, final[:count])
+    return final
+
+
+def _stages(emissions: Ragged) -> list[tuple[range, int]]:
+    """The frames between one item's end and the next, and how many items to step through them.
+
+    Items that have ended drop off the back of the batch, so it is fastest with the longest first.
+    """
+    counts = {length: item + 1 for item, length in enumerate(emissions.lengths.tolist()) if length}
+    stops = sorted(counts, reverse=True)
+    spans = [range(start, stop) for stop, start in pairwise([*stops, 0])]
+    return list(zip(spans, accumulate((counts[stop] for stop in stops), max), strict=True))[::-1]
 
 
 @torch.no_grad()
 def forward(graphs: Graphs, emissions: Ragged) -> Float[Tensor, " item"]:
     """The log of the summed weight of all paths, given (frame, column) log likelihoods."""
-    return _sweep(graphs, emissions, log_add, log_sum, remember=False)[1].logsumexp(1)
+    return _sweep(graphs, emissions, log_add, log_sum).logsumexp(1)
 
 
 @torch.no_grad()
@@ -62,26 +93,28 @@ def occupancy(graphs: Graphs, emissions: Ragged) -> Ragged:
 
     It is the gradient of `forward`, found by handing each node's share back along the arcs that fed it.
     """
-    history, final = _sweep(graphs, emissions, log_add, log_sum, remember=True)
-    states, endings = graphs.columns.shape[1], set(emissions.lengths.tolist())
-    exits, links = graphs.exits.flatten(1), graphs.links.flatten(1)
+    size = int(emissions.lengths.max()), len(emissions), graphs.columns.shape[1] + graphs.exits.shape[2]
+    history = graphs.start.new_empty(size)
+    final = _sweep(graphs, emissions, log_add, log_sum, lambda s: history[s.time, : len(s.nodes)].copy_(s.nodes))
+    states, shares, posterior = graphs.columns.shape[1], torch.zeros_like(final), final.softmax(1).nan_to_num()
     result = history.new_zeros(len(history), len(emissions), emissions.values.shape[1])
-    share = torch.zeros_like(final)
-    for time in range(len(history) - 1, -1, -1):
-        if time + 1 in endings:
-            share = torch.where(emissions.lengths[:, None] == time + 1, final.softmax(1).nan_to_num(), share)
-        result[time].scatter_add_(1, graphs.columns, share)
-        nodes = history[time - 1]
-        odds = nodes.gather(1, graphs.sources).add_(graphs.entries).sub_(nodes[:, :states]).sub_(graphs.loops)
-        moved = odds.nan_to_num_().clamp_(NEGLIGIBLE, -NEGLIGIBLE).sigmoid_().mul_(share)
-        moved = torch.threshold_(moved, 1e-12, 0)  # denormal numbers would slow a CPU severalfold
-        back = torch.zeros_like(nodes).scatter_add_(1, graphs.sources, moved)
-        leaving = nodes.gather(1, exits).view_as(graphs.exits).add_(graphs.exit_weights)
-        arrived = log_sum(leaving, 1)
-        linked = arrived.gather(1, links).view_as(graphs.links).add_(graphs.link_weights)
-        via = _shares(linked, nodes[:, states:], back[:, states:])
-        left = _shares(leaving, arrived, torch.zeros_like(arrived).scatter_add_(1, links, via))
-        share = share.sub_(moved).add_(back[:, :states]).scatter_add_(1, exits, left)
+    for times, count in reversed(_stages(emissions)):
+        shares = torch.where(emissions.lengths[:, None] == times.stop, posterior, shares)
+        live, share = Graphs(*(part[:count] for part in graphs)), shares[:count]
+        exits, links = live.exits.flatten(1), live.links.flatten(1)
+        for time in reversed(times):
+            result[time, :count].scatter_add_(1, live.columns, share)
+            nodes = history[max(time - 1, 0), :count]
+            odds = nodes.gather(1, live.sources).add_(live.entries).sub_(nodes[:, :states]).sub_(live.loops)
+            moved = odds.nan_to_num_().clamp_(NEGLIGIBLE, -NEGLIGIBLE).sigmoid_().mul_(share)
+            moved = torch.threshold_(moved, 1e-12, 0)  # denormal numbers would slow a CPU severalfold
+            back = torch.zeros_like(nodes).scatter_add_(1, live.sources, moved)
+            leaving = nodes.gather(1, exits).view_as(live.exits).add_(live.exit_weights)
+            arrived = log_sum(leaving, 1)
+            linked = arrived.gather(1, links).view_as(live.links).add_(live.link_weights)
+            via = _shares(linked, nodes[:, states:], back[:, states:])
+            left = _shares(leaving, arrived, torch.zeros_like(arrived).scatter_add_(1, links, via))
+            share.sub_(moved).add_(back[:, :states]).scatter_add_(1, exits, left)
     return emissions.with_values(result[emissions.steps(), emissions.owners])
 
 
@@ -95,28 +128,42 @@ def _shares(parts: Float[Tensor, "item part hub"], total: Tensor, share: Tensor)
 def viterbi(graphs: Graphs, emissions: Ragged) -> tuple[Ragged, Float[Tensor, " item"]]:
     """The best path's state in each frame, and its score, which is minus infinity if no path fits the frames.
 
-    Finding which arc won everywhere would cost more than the search, so that is redone along the one path.
+    Memory is what limits it, so it keeps a byte for each state and frame, and finds the winning links on the way back.
     """
-    history, final = _sweep(graphs, emissions, torch.maximum, torch.amax, remember=True)
-    score, last = final.max(1)
-    (items, states), rows = graphs.columns.shape, torch.arange(len(last), device=last.device)
-    # For every hub, the states that can come before it and the weights of those arcs: its rivals.
-    exits, weights = (
-        table.mT[rows[:, None, None], graphs.links.mT] for table in (graphs.exits, graphs.exit_weights)
-    )  # (item, hub, link, exit)
-    exits, weights = exits.flatten(2), (weights + graphs.link_weights.mT[..., None]).flatten(2)
-    from_hub, hub = graphs.sources >= states, (graphs.sources - states).clamp(min=0)
-    path, state, endings = [], last[:, None], set(emissions.lengths.tolist())
-    for time in range(len(history) - 1, -1, -1):
-        if time + 1 in endings:
-            state = torch.where(emissions.lengths[:, None] == time + 1, last[:, None], state)
-        path.append(state)
-        if time:
-            nodes, source, via = history[time - 1], graphs.sources.gather(1, state), hub.gather(1, state)[:, 0]
-            stayed = nodes.gather(1, state) + graphs.loops.gather(1, state)
-            moved = nodes.gather(1, source) + graphs.entries.gather(1, state)
-            rivals = exits[rows, via]
-            winner = rivals.gather(1, (nodes.gather(1, rivals) + weights[rows, via]).argmax(1, keepdim=True))
-            state = torch.where(moved > stayed, torch.where(from_hub.gather(1, state), winner, source), state)
-    padded = torch.cat(path[::-1], 1) if path else last.new_empty(items, 0)
-    return emissions.with_values(padded[emissions.owners, emissions.steps()]), score
+    (items, states), (_, slots, hubs), device = graphs.columns.shape, graphs.exits.shape, emissions.device
+    frames, ranks = int(emissions.lengths.max()), torch.arange(slots, dtype=graphs.start.dtype, device=device)[:, None]
+    entering = torch.empty(frames, items, states, dtype=torch.bool, device=device)
+    arrivals, winners = (
+        graphs.start.new_empty(frames, items, hubs),
+        entering.new_empty(frames, items, hubs, dtype=torch.uint8),
+    )
+
+    def remember(step: _Step) -> None:
+        here = step.time, slice(len(step.nodes))
+        entering[here], arrivals[here] = step.moved.gt_(step.stayed), step.arrived
+        winners[here] = step.leaving.eq_(step.arrived[:, None]).mul_(ranks).amax(1)  # far quicker than argmax
+
+    score, state = _sweep(graphs, emissions, torch.maximum, torch.amax, remember).max(1, keepdim=True)
+    rows, back = torch.arange(items, device=device)[:, None], torch.arange(1, _STRIDE + 1, device=device)
+    links, link_weights = (table.mT.flatten(0, 1) for table in (graphs.links, graphs.link_weights))
+    # Each item goes back at its own pace, a whole stay in a state at a time, and marks the last frame of each stay.
+    time, marks = (emissions.lengths[:, None] - 1).clamp(min=0), state.new_full((items, frames + 1), -1)
+    while True:
+        for _ in range(_STRIDE):
+            marks.scatter_(1, time, state)
+            earlier = entering.take(((time - back).clamp_(min=0) * items + rows) * states + state)
+            entered, ago = (earlier & (back <= time)).max(1, keepdim=True)
+            time = (time - torch.where(entered, ago + 1, _STRIDE)).clamp_(min=0)
+            source, now = graphs.sources.gather(1, state), (time * items + rows) * hubs
+            hub = ((source - states).clamp_(min=0) + rows * hubs)[:, 0]
+            rivals = links.index_select(0, hub)
+            best = arrivals.take(now + rivals).add_(link_weights.index_select(0, hub)).argmax(1, keepdim=True)
+            origin = rivals.gather(1, best)
+            left = graphs.exits.take((rows * slots + winners.take(now + origin)) * hubs + origin)
+            state = torch.where(entered, torch.where(source >= states, left, source), state)
+        if not time.any():
+            break
+    marks.scatter_(1, time, state)
+    marked = torch.arange(marks.shape[1], device=marks.device).where(marks >= 0, marks.shape[1] - 1)
+    path = marks.gather(1, marked.flip(1).cummin(1).values.flip(1))
+    return emissions.with_values(path[emissions.owners, emissions.steps()]), score[:, 0]
