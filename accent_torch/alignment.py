@@ -10,6 +10,7 @@ import torch
 from accent_torch.data.features import Batches
 from accent_torch.data.files import write_file
 from accent_torch.data.manifest import Row, StoredPhones
+from accent_torch.data.speech import alignment_names
 from accent_torch.data.store import Store, digest_of
 from accent_torch.errors import Failure, InputError
 from accent_torch.extraction import Result
@@ -56,7 +57,10 @@ def _training_sample(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]
     """Rows that take each speaker in turn until they hold enough audio, and their number of frames."""
     turns: Counter[str] = Counter()
     order: list[tuple[int, int, Row]] = []
-    for row in sorted((row for row in rows if not row.failure), key=lambda row: digest_of([row.speaker, row.line])):
+    for row in sorted(
+        (row for row in rows if not row.failure),
+        key=lambda row: digest_of([row.speaker, alignment_names(row)[0], row.start]),
+    ):
         turns[row.speaker] += 1
         order.append((turns[row.speaker], len(order), row))
     candidates, wanted = [row for *_, row in sorted(order)], aligner.minutes * 60 * FRAMES_PER_SECOND

@@ -22,12 +22,10 @@ def run_demo(manifest: Path | None, out: Path, run: Callable[[Sequence[str]], in
         )
         manifest = write_corpus(out / "synthetic")
     rows = read_manifest(manifest)
-    recipes = ["phonetic"] * any(row.alignment for row in rows)
-    recipes += ["visual-paper"] * any(Path(row.path).suffix.lower() in VIDEO_SUFFIXES for row in rows)
-    if not recipes:
-        raise InputError(
-            f'{manifest}: the phonetic method needs an "alignment" column, and the visual one needs videos.'
-        )
+    videos = [Path(row.path).suffix.lower() in VIDEO_SUFFIXES for row in rows]
+    # Videos with neither alignments nor transcripts may well have no sound.
+    speech = not all(videos) or any(row.alignment or row.transcript for row in rows)
+    recipes = ["phonetic"] * speech + ["visual-paper"] * any(videos)
 
     statuses = []
     for recipe in recipes:

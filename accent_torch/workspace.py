@@ -1,5 +1,6 @@
 """Where a job keeps its features, and how it shares the work between ranks."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -29,6 +30,20 @@ class Extracted(NamedTuple):
     def keys(self) -> dict[int, str]:
         """The key of each row that has not failed."""
         return {index: result for index, result in enumerate(self.results) if not isinstance(result, Failure)}
+
+    def contents(self) -> list[object]:
+        """For rows that have not failed, values that are equal where they hold the same stretch of the same sound.
+
+        Two speakers' tiers of one conversation differ, by their phones.
+        """
+        spans = [(self.store.digests.of(row.locate(row.path)), row.start, row.end) for row in self.rows]
+        counts = Counter(spans)
+        return [
+            (span, self.store.read([key], "phone")[0].tobytes())
+            if counts[span] > 1 and "phone" in self.store.entries[key]
+            else span
+            for span, key in zip(spans, self.keys().values(), strict=True)
+        ]
 
     def outcomes(self) -> list[tuple[Row, Result]]:
         return list(zip(self.rows, self.results, strict=True))

@@ -5,19 +5,18 @@ import pytest
 import torch
 
 import accent_torch
-from accent_torch.classifier import Classifier, Extracted
+from accent_torch.classifier import Classifier
 from accent_torch.data.manifest import Row, read_manifest
-from accent_torch.data.store import Store
-from accent_torch.extraction import Extraction, Resources
-from accent_torch.frontends import MouthFeatures, SegmentFeatures
-from accent_torch.heads import PhoneLDA, VisualWords
+from accent_torch.frontends import MouthFeatures, SegmentFeatures, SpeechFrames
+from accent_torch.heads import PhoneLDA, PhoneRecognisers, VisualWords
+from accent_torch.workspace import Workspace
 
 LAYERS = [
     {"ragged", "errors"},
     {"ops"},
     {"estimators", "configurable"},
     {"frontends", "heads", "data"},
-    {"training", "evaluation", "extraction", "classifier", "checkpoint"},
+    {"training", "evaluation", "extraction", "classifier", "checkpoint", "workspace", "alignment"},
     {"cli", "usage", "demo", "__init__", "__main__"},
 ]
 ROOT = Path(accent_torch.__file__).parent
@@ -37,10 +36,8 @@ def test_imports_point_one_way_and_only_training_knows_lightning():
 
 def run_with_another_default_device(classifier, rows, folder):
     """A tensor made without naming its device lands on "meta" here, and fails as it would beside a GPU's tensors."""
-    store = Store.create(folder, classifier.frontend.fingerprint())
     with torch.device("meta"):
-        results = Extraction(classifier.frontend, classifier.columns, rows, store, Resources()).run(range(len(rows)))
-        extracted = Extracted(rows, [results[index] for index in range(len(rows))], store)
+        extracted = classifier.extract(Workspace(folder), rows)
         classifier.fit(extracted)
         return [prediction.predicted for prediction in classifier.score(extracted)]
 
@@ -48,6 +45,7 @@ def run_with_another_default_device(classifier, rows, folder):
 @pytest.mark.parametrize(
     "make",
     [
+        lambda: Classifier(SpeechFrames(), PhoneRecognisers()),
         lambda: Classifier(SegmentFeatures(), PhoneLDA(normalise=True, pooling=0.5)),
         lambda: Classifier(MouthFeatures(outputs=["dct", "dwt", "lbp", "hog", "roi", "landmarks"]), VisualWords("pca")),
     ],

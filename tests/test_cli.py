@@ -102,7 +102,7 @@ def test_bad_manifests_get_one_message(corpus, store, tmp_path, capsys, change, 
     rows = with_splits(corpus)
     rows[1] |= change or rows[0] | {"speaker": "speaker02"}
     manifest = write_records(tmp_path / "m.csv", rows)
-    assert run("evaluate", config="visual-paper", data_manifest=manifest, data_store=store, out=tmp_path) == 1
+    assert run("evaluate", config="phonetic", data_manifest=manifest, data_store=store, out=tmp_path) == 1
     assert re.search(f"m.csv, {message}", capsys.readouterr().err)
 
 
@@ -183,11 +183,15 @@ def test_help_imports_no_torch_and_lists_real_options(capsys):
     assert "batch_mb: 512" in capsys.readouterr().out
 
 
-def test_demo(tmp_path, capsys, corpus):
+def test_demo_and_the_python_examples(tmp_path, capsys, corpus, monkeypatch):
     assert run("demo", out=tmp_path) == 0
     assert "synthetic data" in capsys.readouterr().out
     for recipe in ("phonetic", "visual-paper"):
         assert json.loads((tmp_path / recipe / "metrics.json").read_text())["uar"] > 0.85
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/python.md").read_text(), re.DOTALL)
+    exec("\n".join(examples), {})
+    assert "speaker01-0 ok synthetic-wide" in capsys.readouterr().out
     assert run("demo", write_records(tmp_path / "own.csv", records(corpus)[:8]), out=tmp_path / "own") == 0
     assert "predict --ckpt_path" in capsys.readouterr().out
 

@@ -25,6 +25,7 @@ MIN_QUALITY = 0.45
 MIN_TRAINING_SECONDS = 60
 _FLAT_START_FRAMES = 8 * 60 * FRAMES_PER_SECOND
 _FRAMES_PER_COMPONENT = 40_000
+_SHORTEST_GARBAGE_SECONDS = 0.1  # anything shorter is a click or a transition, and counts as pause
 _ENERGY_EMPHASIS = 3.0  # phone boundaries are mostly changes of energy
 
 
@@ -147,7 +148,9 @@ class Aligner(Configurable):
             first = np.union1d([0], np.flatnonzero(opens & ~continues))
             edges = np.concatenate([[0], first[1:] - 0.5, [len(columns)]]) / FRAMES_PER_SECOND
             times = np.stack([edges[:-1], edges[1:]], 1)
-            found = codes[columns[first]], times, words[first], opens_word[first], np.array([quality])
+            symbols = codes[columns[first]]
+            symbols[(words[first] < 0) & (np.diff(edges) < _SHORTEST_GARBAGE_SECONDS)] = extra[0]
+            found = symbols, times, words[first], opens_word[first], np.array([quality])
             results.append(dict(zip(COLUMNS, found, strict=True)))
         return results
 

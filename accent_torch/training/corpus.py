@@ -87,6 +87,7 @@ class Corpus(LightningDataModule):
         )
         try:
             yield
+            gather(None)  # other ranks may still be reading
         finally:
             if self._scratch is not None:
                 self._scratch.cleanup()

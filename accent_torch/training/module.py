@@ -87,7 +87,7 @@ class AccentModule(LightningModule):
         usable = versions[0].take(versions[0].keys())
         if not usable.rows:
             raise InputError(summarise("Read", versions[0].outcomes()))
-        refuse(duplicate_problems(usable.rows, usable.results))
+        refuse(duplicate_problems(usable.rows, usable.contents()))
         return versions
 
     def _step(self, number: int) -> None:

@@ -1,5 +1,6 @@
 """Progress bars, on standard error and on the first rank only."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,4 +16,6 @@ def progress(trainer: Trainer, description: str, total: int) -> Iterator[Callabl
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
     hidden = trainer.progress_bar_callback is None or not trainer.is_global_zero
     with Progress(description, *columns, console=Console(stderr=True), disable=hidden, refresh_per_second=4) as bar:
+        started = time.monotonic()
         yield partial(bar.advance, bar.add_task(description, total=total))
+        bar.live.transient = time.monotonic() - started < 1  # a step that the store settled leaves no line

@@ -1,0 +1,171 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import parselmouth
+import pytest
+import torch
+from parselmouth.praat import call
+from support import evaluate, read_csv, records, run, write_audio, write_records
+
+import accent_torch
+from accent_torch import alignment
+from accent_torch.data.alignments import read_intervals
+from accent_torch.data.audio import read_audio
+from accent_torch.data.manifest import Row
+from accent_torch.evaluation.aligned import textgrid_names
+
+SPELLING = {"M": "m", "L": "l", "S": "s", "AA": "a", "IY": "i", "UW": "u", "EH": "e"}
+
+
+def spoken(path):
+    return [interval for interval in read_intervals(Path(path)) if interval.label]
+
+
+@pytest.fixture(scope="module")
+def written(corpus, tmp_path_factory):
+    """Options for the synthetic corpus as a language of its own: transcripts and a lexicon, but no alignments."""
+    folder, rows = tmp_path_factory.mktemp("written"), records(corpus)
+    for row in rows:
+        letters = "".join(SPELLING[interval.label] for interval in spoken(row["alignment"]))
+        row |= {"id": Path(row["path"]).stem, "transcript": " ".join(letters[at : at + 4] for at in range(0, 24, 4))}
+    words, phone = {word for row in rows for word in row["transcript"].split()}, {v: k for k, v in SPELLING.items()}
+    (folder / "lexicon").write_text("".join(f"{word} {' '.join(map(phone.get, word))}\n" for word in sorted(words)))
+    return {
+        "data_manifest": write_records(folder / "m.csv", rows, without=["alignment"]),
+        "data_store": folder / "store",
+        "model_aligner_lexicon": folder / "lexicon",
+        "model_aligner_language": "xx",
+    }
+
+
+@pytest.fixture(scope="module")
+def aligned(written, tmp_path_factory):
+    out = tmp_path_factory.mktemp("aligned")
+    assert run("align", out=out, **written) == 0
+    return out
+
+
+def test_align_writes_textgrids_that_praat_opens(corpus, aligned):
+    for row, result in zip(records(corpus), read_csv(aligned / "alignments.csv"), strict=True):
+        grid = parselmouth.read(str(aligned / result["textgrid"]))
+        assert [call(grid, "Get tier name", tier) for tier in (1, 2)] == ["words", "phones"]
+        assert call(grid, "Get label of interval", 1, 2) == result["transcript"].split()[0]
+        found, truth = spoken(aligned / result["textgrid"]), spoken(row["alignment"])
+        assert [interval.label for interval in found] == [interval.label for interval in truth]
+        assert np.mean([abs(a.start - b.start) for a, b in zip(found, truth, strict=True)]) < 0.025
+        assert float(result["quality"]) > 0.7
+
+
+def test_a_saved_aligner_with_a_span_an_unknown_word_and_a_wrong_transcript(written, aligned, tmp_path, capsys):
+    rows = read_csv(written["data_manifest"])[:4]
+    rows[0]["transcript"] = "xqzzy " + rows[0]["transcript"].partition(" ")[2]
+    rows[1] |= {"transcript": rows[3]["transcript"]}
+    rows[2] |= {"start": "0.2", "id": "../../outside"}
+    options = {"ckpt_path": aligned / "aligner.ckpt", "data_manifest": write_records(tmp_path / "m.csv", rows[:3])}
+    assert run("align", out=tmp_path / "out", **options) == 0
+    assert "xqzzy" in capsys.readouterr().out
+    unknown, wrong, span = read_csv(tmp_path / "out/alignments.csv")
+    assert (unknown["unknown_words"], spoken(tmp_path / "out" / unknown["textgrid"])[0].label) == ("xqzzy", "spn")
+    assert (wrong["status"].split(":")[0], wrong["textgrid"]) == ("transcript does not match", "")
+    assert spoken(tmp_path / "out/outside.TextGrid")[0].start == pytest.approx(0.4, abs=0.03)
+
+    assert run("align", out=tmp_path / "out", **options) == 0
+    os.utime(edited := tmp_path / "out" / span["textgrid"], (0, edited.stat().st_mtime + 60))
+    assert run("align", out=tmp_path / "out", **options) == 1
+    assert "edited since" in capsys.readouterr().err
+
+
+def test_ids_stay_inside_the_folder_and_apart():
+    names = textgrid_names([Row(name, "") for name in ("/etc/a", "..\\etc\\a", "C:/ETC/a", "..", "etc/A")])
+    assert [name.removesuffix(".TextGrid") for name in names] == ["etc/a", "etc/a_2", "C_/ETC/a", "_", "etc/A_3"]
+
+
+def test_too_little_audio_to_train_on_is_refused(written, tmp_path, capsys):
+    few = write_records(tmp_path / "m.csv", read_csv(written["data_manifest"])[:2])
+    assert run("align", out=tmp_path, **written | {"data_manifest": few}) == 1
+    assert "too little to train an aligner" in capsys.readouterr().err
+
+
+def test_no_aligner_hears_a_speaker_that_its_folds_score(written, tmp_path, monkeypatch):
+    heard, sample = [], alignment._training_sample
+
+    def spy(workspace, aligner, rows):
+        heard.append({(row.speaker, row.label) for row in rows})
+        return sample(workspace, aligner, rows)
+
+    monkeypatch.setattr(alignment, "_training_sample", spy)
+    monkeypatch.setattr(alignment, "MIN_TRAINING_SECONDS", 10)
+    used, score = {}, accent_torch.classifier.Classifier.score
+
+    def scoring(self, part):
+        used[part.rows[0].speaker] = part.rows[0].aligned.key.split("/")[0]
+        return score(self, part)
+
+    monkeypatch.setattr(accent_torch.classifier.Classifier, "score", scoring)
+    metrics = evaluate(
+        tmp_path, config="phonetic", protocol="loso", model_aligner_labels="[synthetic-round]", **written
+    )
+    assert metrics["uar"] > 0.85
+    assert {label for speakers in heard for _, label in speakers} == {"synthetic-round"}
+    order = list(dict.fromkeys(used.values()))  # folds meet the aligners in the order in which they were trained
+    assert len(order) == len(heard) == 5
+    assert all((speaker, "synthetic-round") not in heard[order.index(key)] for speaker, key in used.items())
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_checkpoint_aligns_new_transcripts_by_itself(corpus, written, tmp_path, given):
+    assert run("fit", config="phonetic", out=tmp_path, **written | ({"data_manifest": corpus} if given else {})) == 0
+    assert str(written["model_aligner_lexicon"]) not in str(torch.load(tmp_path / "model.ckpt")["aligner"])
+    assert run("test", ckpt_path=tmp_path / "model.ckpt", data_manifest=written["data_manifest"], out=tmp_path) == 0
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert (metrics["uar"], metrics["failed"]) == (1, 0)
+
+
+def test_the_hmm_baseline_predicts_from_audio_alone(corpus, tmp_path):
+    rows = records(corpus)
+    assert run("fit", config="hmm", data_manifest=write_records(tmp_path / "m.csv", rows[:16]), out=tmp_path) == 0
+    noise = write_audio(tmp_path / "noise.wav", np.random.default_rng(0).normal(0, 0.1, 32000))
+    *found, last = accent_torch.load(tmp_path / "model.ckpt").predict([*(Row("", r["path"]) for r in rows[16:]), noise])
+    assert [prediction.predicted for prediction in found] == [row["label"] for row in rows[16:]]
+    assert last.failure.reason == "no speech"
+
+
+def test_timit_boundaries(real_data, tmp_path):
+    assert run("manifest", "timit", real_data / "timit", out=tmp_path / "m.csv") == 0
+    assert run("align", data_manifest=tmp_path / "m.csv", out=tmp_path) == 0
+    script = Path(__file__).parents[1] / "scripts/boundary_error.py"
+    report = subprocess.check_output([sys.executable, script, tmp_path / "m.csv", tmp_path], text=True)
+    assert float(report.split()[1]) <= 16
+    assert "; 0 of 80 sentences failed" in report
+
+
+@pytest.mark.parametrize("recogniser", ["openai/whisper-tiny", "facebook/wav2vec2-base-960h"])
+def test_plain_audio_is_transcribed_and_other_sounds_get_a_reason(real_data, tmp_path, recogniser):
+    rows = records(real_data / "saa/three-accents.csv")
+    english, arabic = ([row for row in rows if row["label"] == label] for label in ("english", "arabic"))
+    manifest = write_records(tmp_path / "m.csv", english[:12] + arabic[:12])
+    assert run("fit", config="phonetic", data_manifest=manifest, out=tmp_path) == 0
+    time, random = np.arange(64000) / 16000, np.random.default_rng(0)
+    tune = np.sin(2 * np.pi * np.repeat(220 * 2 ** (random.integers(12, size=8) / 12), 8000) * time) * np.exp(
+        -6 * (time % 0.5)
+    )
+    sounds = {"silence": 0 * time, "noise": random.normal(0, 0.1, len(time)), "music": tune / 3}
+    speech = np.concatenate(list(read_audio(Path(english[-1]["path"]), 16000)))
+    files = [write_audio(tmp_path / "talk.mp3", speech, codec="libmp3lame")]
+    files += [write_audio(tmp_path / f"{name}.wav", sound) for name, sound in sounds.items()]
+    assert (
+        run("predict", *files, ckpt_path=tmp_path / "model.ckpt", data_recogniser=recogniser, out=tmp_path / "p.csv")
+        == 0
+    )
+    talk, *others = read_csv(tmp_path / "p.csv")
+    assert (
+        talk["predicted"]
+        == accent_torch.load(tmp_path / "model.ckpt")
+        .predict(Row("", **{name: english[-1][name] for name in ("path", "alignment")}))[0]
+        .predicted
+    )
+    assert [row["status"].split(":")[0] for row in others] == ["silent audio", "no speech", "no speech"]
