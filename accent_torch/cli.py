@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -12,6 +13,8 @@ from accent_torch.errors import InputError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    # Idle OpenMP threads spin for milliseconds by default, which starves the decoders and any other job on the cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label that the terminal cannot show must not end the job
     try:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from accent_torch.data.manifest import VIDEO_SUFFIXES, read_manifest
 from accent_torch.data.synthetic import write_corpus
-from accent_torch.errors import InputError
 
 
 def run_demo(manifest: Path | None, out: Path, run: Callable[[Sequence[str]], int]) -> int:

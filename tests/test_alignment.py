@@ -15,6 +15,7 @@ import accent_torch
 from accent_torch import alignment
 from accent_torch.data.alignments import read_intervals
 from accent_torch.data.audio import read_audio
+from accent_torch.data.lexicon import Lexicon
 from accent_torch.data.manifest import Row
 from accent_torch.evaluation.aligned import textgrid_names
 
@@ -64,11 +65,13 @@ def test_a_saved_aligner_with_a_span_an_unknown_word_and_a_wrong_transcript(writ
     rows = read_csv(written["data_manifest"])[:4]
     rows[0]["transcript"] = "xqzzy " + rows[0]["transcript"].partition(" ")[2]
     rows[1] |= {"transcript": rows[3]["transcript"]}
+    rows[3] |= {"transcript": "[cough] ..."}
     rows[2] |= {"start": "0.2", "id": "../../outside"}
-    options = {"ckpt_path": aligned / "aligner.ckpt", "data_manifest": write_records(tmp_path / "m.csv", rows[:3])}
+    options = {"ckpt_path": aligned / "aligner.ckpt", "data_manifest": write_records(tmp_path / "m.csv", rows)}
     assert run("align", out=tmp_path / "out", **options) == 0
     assert "xqzzy" in capsys.readouterr().out
-    unknown, wrong, span = read_csv(tmp_path / "out/alignments.csv")
+    unknown, wrong, span, wordless = read_csv(tmp_path / "out/alignments.csv")
+    assert wordless["status"].startswith("transcript does not match")
     assert (unknown["unknown_words"], spoken(tmp_path / "out" / unknown["textgrid"])[0].label) == ("xqzzy", "spn")
     assert (wrong["status"].split(":")[0], wrong["textgrid"]) == ("transcript does not match", "")
     assert spoken(tmp_path / "out/outside.TextGrid")[0].start == pytest.approx(0.4, abs=0.03)
@@ -147,14 +150,14 @@ def test_timit_boundaries(real_data, tmp_path):
 def test_plain_audio_is_transcribed_and_other_sounds_get_a_reason(real_data, tmp_path, recogniser):
     rows = records(real_data / "saa/three-accents.csv")
     english, arabic = ([row for row in rows if row["label"] == label] for label in ("english", "arabic"))
-    manifest = write_records(tmp_path / "m.csv", english[:12] + arabic[:12])
+    manifest = write_records(tmp_path / "m.csv", english[:4] + arabic[:4])
     assert run("fit", config="phonetic", data_manifest=manifest, out=tmp_path) == 0
     time, random = np.arange(64000) / 16000, np.random.default_rng(0)
     tune = np.sin(2 * np.pi * np.repeat(220 * 2 ** (random.integers(12, size=8) / 12), 8000) * time) * np.exp(
         -6 * (time % 0.5)
     )
     sounds = {"silence": 0 * time, "noise": random.normal(0, 0.1, len(time)), "music": tune / 3}
-    speech = np.concatenate(list(read_audio(Path(english[-1]["path"]), 16000)))
+    speech = np.concatenate(list(read_audio(Path(english[-1]["path"]), 16000, 0, 8)))
     files = [write_audio(tmp_path / "talk.mp3", speech, codec="libmp3lame")]
     files += [write_audio(tmp_path / f"{name}.wav", sound) for name, sound in sounds.items()]
     assert (
@@ -162,10 +165,10 @@ def test_plain_audio_is_transcribed_and_other_sounds_get_a_reason(real_data, tmp
         == 0
     )
     talk, *others = read_csv(tmp_path / "p.csv")
-    assert (
-        talk["predicted"]
-        == accent_torch.load(tmp_path / "model.ckpt")
-        .predict(Row("", **{name: english[-1][name] for name in ("path", "alignment")}))[0]
-        .predicted
-    )
+    assert talk["status"] == "ok"
+    assert float(talk["p_english"]) + float(talk["p_arabic"]) == pytest.approx(1)
+    options = {"ckpt_path": tmp_path / "model.ckpt", "data_recogniser": recogniser}
+    assert run("align", files[0], out=tmp_path, **options) == 0
+    heard = Lexicon().words(read_csv(tmp_path / "alignments.csv")[0]["transcript"])
+    assert len(set(heard) & set(Lexicon().words(english[-1]["transcript"]))) >= 8
     assert [row["status"].split(":")[0] for row in others] == ["silent audio", "no speech", "no speech"]

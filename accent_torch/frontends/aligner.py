@@ -100,7 +100,8 @@ class Aligner(Configurable):
         families, limit = phone_families(symbols, self.device), round(self.minutes * 60 * FRAMES_PER_SECOND)
         cepstra, has_phones = batch["cepstra"], (batch["phone"].lengths > 0).tolist()
         columns = phone_states(batch, self.inventory)
-        labelled, spoken = [], []
+        labelled: list[tuple[Tensor, Tensor]] = []
+        spoken: list[hmm.Utterance] = []
         for utterance, states, known in zip(
             self._utterances(batch, transcripts), cepstra.with_values(columns).unbind(), has_phones, strict=True
         ):
@@ -113,6 +114,9 @@ class Aligner(Configurable):
             frames, states = map(torch.cat, zip(*pairs, strict=True))
             self.hmm.fit(frames, states, families, components=min(4, len(frames) // _FRAMES_PER_COMPONENT))
 
+        if not labelled and not spoken:
+            self.inventory = self.inventory[:0]
+            return
         if not spoken or sum(len(frames) for frames, _ in labelled) >= _FLAT_START_FRAMES // 2:
             estimate(labelled)
             return
@@ -128,7 +132,9 @@ class Aligner(Configurable):
         """From 0 to 1: the share of the words found, times how much better than garbage they fit the speech."""
         found = path.words[path.words >= 0]
         expected = len(utterance.words) if utterance.complete or not len(found) else int(found.max()) + 1
-        own, garbage = path.shortfall[path.columns != self.hmm.pause].sum(0).tolist()
+        # Unknown words say nothing either way.
+        judged = (path.columns < self.hmm.pause) | ((path.columns > self.hmm.pause) & (path.words < 0))
+        own, garbage = path.shortfall[judged].sum(0).tolist()
         return len(found.unique()) / max(expected, 1) * max(0, 1 - own / garbage if garbage else 0)
 
     def forward(self, batch: Batch, transcripts: Sequence[Sequence[str]]) -> list[Arrays | Failure]:

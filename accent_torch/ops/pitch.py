@@ -17,7 +17,7 @@ _OCTAVE_JUMP_COST = 0.35
 _VOICING_CHANGE_COST = 0.14
 _CANDIDATES = 4
 _PATH_RADIUS = 8
-_LOUDNESS_RADIUS = 50
+_LOUDNESS_RADIUS = 100
 REACH_FRAMES = _PATH_RADIUS + _LOUDNESS_RADIUS + 3
 
 
@@ -44,7 +44,8 @@ class Pitch(nn.Module):
         frames = windows(signals, len(self.window), self.sample_rate // FRAMES_PER_SECOND)
         windowed = (frames.values - frames.values.mean(1, keepdim=True)) * self.window
         hertz, voiced = self._candidates(windowed)
-        peak = windowed.abs().amax(1)
+        margin = (len(self.window) - self.longest) // 2
+        peak = windowed[:, margin:-margin].abs().amax(1)  # of the middle period, so that voicing does not spread
         loudness = peak / peak[neighbours(frames, _LOUDNESS_RADIUS)].amax(1).clamp(min=1e-9)
         unvoiced = _VOICING_THRESHOLD + (2 - loudness * (1 + _VOICING_THRESHOLD) / _SILENCE_THRESHOLD).clamp(min=0)
         hertz = torch.cat([torch.full_like(hertz[:1], torch.nan), hertz])
