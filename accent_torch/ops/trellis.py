@@ -152,8 +152,8 @@ def viterbi(graphs: Graphs, emissions: Ragged) -> tuple[Ragged, Float[Tensor, " 
         for _ in range(_STRIDE):
             marks.scatter_(1, time, state)
             earlier = entering.take(((time - back).clamp_(min=0) * items + rows) * states + state)
-            entered, ago = (earlier & (back <= time)).max(1, keepdim=True)
-            time = (time - torch.where(entered, ago + 1, _STRIDE)).clamp_(min=0)
+            ago = back.where(earlier & (back <= time), _STRIDE + 1).amin(1, keepdim=True)
+            entered, time = ago <= _STRIDE, (time - ago.clamp(max=_STRIDE)).clamp_(min=0)
             source, now = graphs.sources.gather(1, state), (time * items + rows) * hubs
             hub = ((source - states).clamp_(min=0) + rows * hubs)[:, 0]
             rivals = links.index_select(0, hub)
