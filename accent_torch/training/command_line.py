@@ -79,7 +79,7 @@ class AccentCLI(LightningCLI):
         recipe = self.config.clone()
         for option in self.options:  # without them, the saved file serves as the --config of any command
             recipe.pop(option)
-        saved = self.parser.dump(recipe, skip_none=False, skip_validation=True)
+        saved = self.parser.dump(recipe, skip_unset=False, skip_validation=True)
         jobs = Jobs(self.trainer, self.model, self.datamodule, saved)
         getattr(jobs, self.command)(**{option: self.config[option] for option in self.options})
 
