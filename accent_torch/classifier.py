@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from accent_torch import alignment
 from accent_torch.data.features import Batches
@@ -80,6 +80,10 @@ class Classifier(nn.Module):
         """Those of the speakers whose names were in the training data."""
         known = set(self.speakers)
         return sorted(speaker for speaker in set(speakers) if digest_of(speaker) in known)
+
+    def probabilities(self, scores: Tensor, amounts: Tensor) -> Tensor:
+        """From (item, class) scores of the head and the number of segments or frames behind each."""
+        return scores.softmax(1)
 
     @torch.no_grad()
     def score(self, corpus: Extracted) -> list[Prediction]:

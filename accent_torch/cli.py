@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
@@ -36,9 +37,10 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if command not in usage.COMMANDS:
         raise InputError(f'"{command}" is not a command. The commands are: {", ".join(usage.COMMANDS)}.')
-    if command in _PLAIN_COMMANDS:
+    if command in _PLAIN_COMMANDS or command in _OWN_MODULES:
         parser = argparse.ArgumentParser(f"accent-torch {command}", description=usage.COMMANDS[command][1])
-        return _PLAIN_COMMANDS[command](parser, options)
+        run = _PLAIN_COMMANDS.get(command) or import_module(f"accent_torch.commands.{command}").run
+        return run(parser, options)
     if not options or {"-h", "--help"} & set(options):
         print(usage.command_help(command))
         return 0 if options else 2
@@ -106,3 +108,4 @@ def _check(parser: argparse.ArgumentParser, options: list[str]) -> int:
 
 
 _PLAIN_COMMANDS = {"demo": _demo, "manifest": _manifest, "check": _check}
+_OWN_MODULES = ("benchmark", "explain", "listen", "paper")

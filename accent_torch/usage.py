@@ -24,6 +24,10 @@ COMMANDS = {
     "predict": ("--ckpt_path MODEL --out FILE.csv (--data.manifest FILE | MEDIA ...)", "classify recordings"),
     "extract": (f"{_RECIPE} --out STORE", "fill a feature store, continuing where an earlier run stopped"),
     "align": ("--data.manifest FILE --out DIR [--ckpt_path ALIGNER]", "write TextGrids from transcripts"),
+    "explain": ("--ckpt_path MODEL --out DIR MEDIA ...", "show what decided the accent of a recording"),
+    "listen": ("--data.manifest FILE --out DIR", "build a blind listening test that opens in a browser"),
+    "paper": ("visual|audio --data.manifest FILE --out DIR", "run a paper's whole protocol"),
+    "benchmark": ("[--data.manifest FILE] --out FILE.json", "time each stage and each recipe"),
 }
 DATA_OPTIONS = """\
   --data.manifest FILE       CSV, TSV or JSON Lines with path, speaker and label columns

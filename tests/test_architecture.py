@@ -16,8 +16,10 @@ LAYERS = [
     {"ops"},
     {"estimators", "configurable"},
     {"frontends", "heads", "data"},
-    {"training", "evaluation", "extraction", "classifier", "checkpoint", "workspace", "alignment"},
-    {"cli", "usage", "demo", "__init__", "__main__"},
+    {"evaluation", "extraction", "classifier", "checkpoint", "workspace", "alignment"},
+    {"reporting", "listening"},
+    {"training"},
+    {"benchmark", "commands", "cli", "usage", "demo", "__init__", "__main__"},
 ]
 ROOT = Path(accent_torch.__file__).parent
 

@@ -21,7 +21,7 @@ from accent_torch.ops.descriptors import DESCRIPTORS, ROI_SIZE
 from accent_torch.ops.precision import full_precision
 from accent_torch.ragged import Ragged
 
-Output = Literal["dct", "dwt", "lbp", "hog", "difference", "roi", "landmarks"]
+Output = Literal["dct", "dwt", "lbp", "hog", "difference", "roi", "landmarks", "lips"]
 _MIN_DIFFERENCES = 3
 _MIN_TRACKED = 0.25
 _TROUBLES = [
@@ -71,7 +71,7 @@ class MouthFeatures(FrontEnd):
 
     def columns(self, needed: Collection[str]) -> list[str]:
         columns = {*needed, *self.outputs}
-        if missing := columns - {*DESCRIPTORS, "difference", "roi", "landmarks", "time", "frame_time"}:
+        if missing := columns - {*DESCRIPTORS, "difference", "roi", "landmarks", "lips", "time", "frame_time"}:
             raise InputError(f"MouthFeatures cannot give the head what it needs: {', '.join(sorted(missing))}.")
         return sorted({*columns, "time", "frame_time"})
 
@@ -137,6 +137,9 @@ class MouthFeatures(FrontEnd):
             batch[name] = differences.with_values(self._part(name)(rows)[: len(differences.values)])
         if "difference" in columns:
             batch["difference"] = differences.with_values(differences.values.half())
+        if "lips" in columns:  # a video that is cropped to the mouth has no points
+            shapes = rois.new_zeros(len(rois), 32) if pieces[0].mouth_only else self.roi.lips(points)
+            batch["lips"] = times.with_values(shapes).select(moving)
         if "roi" in columns:
             batch["roi"] = times.with_values((rois * 255).round().clamp(0, 255).byte()).select(usable)
         if "landmarks" in columns:

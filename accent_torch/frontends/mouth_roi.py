@@ -80,6 +80,10 @@ class MouthROI(nn.Module):
         frontal = frontal[:, :_MESH, :2] - frontal[:, : len(_LIPS), :2].mean(1, keepdim=True)
         return points[:, :_MESH, :2], frontal * (200 / width.clamp(min=1))[:, None, None], width
 
+    def lips(self, points: Float[Tensor, "frame point dim"]) -> Float[Tensor, "frame 32"]:
+        """The 16 pose-free lip points around the mouth's centre, in a face 200 wide."""
+        return self.meshes(points.nan_to_num(0, 0, 0))[1][:, : len(_LIPS)].flatten(1)
+
     def forward(
         self, luma: UInt8[Tensor, "frame height width"], points: Float[Tensor, "frame point dim"]
     ) -> tuple[Float[Tensor, "frame 64 64"], Bool[Tensor, "frame 3"]]:

@@ -1,8 +1,8 @@
 """Heads are fitted on features and give class scores."""
 
-from accent_torch.heads.base import Head, Targets
+from accent_torch.heads.base import Head, SegmentHead, Targets
 from accent_torch.heads.phone_lda import PhoneLDA
 from accent_torch.heads.recognisers import PhoneRecognisers
 from accent_torch.heads.visual_words import VisualWords
 
-__all__ = ["Head", "PhoneLDA", "PhoneRecognisers", "Targets", "VisualWords"]
+__all__ = ["Head", "PhoneLDA", "PhoneRecognisers", "SegmentHead", "Targets", "VisualWords"]

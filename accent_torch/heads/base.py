@@ -10,6 +10,7 @@ from torch import Tensor
 from accent_torch.configurable import Configurable
 from accent_torch.data.features import Batch
 from accent_torch.errors import Failure
+from accent_torch.ragged import Ragged
 
 
 class Targets(NamedTuple):
@@ -46,3 +47,18 @@ class Head(Configurable, ABC):
     def refusals(self, batch: Batch) -> dict[int, Failure]:
         """The items of the batch whose scores mean nothing, with the reason."""
         return {}
+
+
+class SegmentHead(Head, ABC):
+    """A head whose scores are a sum over the phone segments, so that it can say which sounds decided."""
+
+    @abstractmethod
+    def segment_scores(self, batch: Batch) -> Ragged:
+        """Each segment's log posteriors, (segment, class). A segment that casts no vote has zeros."""
+
+    def running_scores(self, batch: Batch) -> Ragged:
+        """The accumulated score after each segment, (segment, class)."""
+        return self.segment_scores(batch).cumsum()
+
+    def forward(self, batch: Batch) -> Float[Tensor, "item class"]:
+        return self.segment_scores(batch).sum()

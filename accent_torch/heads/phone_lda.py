@@ -17,7 +17,7 @@ from accent_torch.estimators.lda import LDA, Moments
 from accent_torch.estimators.selection import NestedLDA, rank, screen, smallest_size
 from accent_torch.frontends.frames import phone_units
 from accent_torch.frontends.segments import FEATURES
-from accent_torch.heads.base import Head, Targets
+from accent_torch.heads.base import SegmentHead, Targets
 from accent_torch.ops.groups import group_means
 from accent_torch.ops.precision import full_precision
 from accent_torch.ragged import Ragged
@@ -25,7 +25,7 @@ from accent_torch.ragged import Ragged
 _BROAD = len(phones.BROAD_CLASSES)
 
 
-class PhoneLDA(Head):
+class PhoneLDA(SegmentHead):
     """Scores each segment with the discriminant of its phone, or of its broad class if the phone is too rare.
 
     Args:
@@ -173,17 +173,9 @@ class PhoneLDA(Head):
         self.selected &= torch.zeros_like(self.selected).scatter_(1, order, wanted)
 
     def segment_scores(self, batch: Batch) -> Ragged:
-        """Each segment's log posteriors, (segment, class). A segment that casts no vote has zeros."""
         vectors, groups = self._segments(batch)
         routes = self.routes[groups]
         return batch["phone"].with_values(self.lda(vectors, routes.clamp(min=0)) * (routes >= 0)[:, None])
-
-    def running_scores(self, batch: Batch) -> Ragged:
-        """The accumulated score after each segment, (segment, class)."""
-        return self.segment_scores(batch).cumsum()
-
-    def forward(self, batch: Batch) -> Float[Tensor, "item class"]:
-        return self.segment_scores(batch).sum()
 
     def refusals(self, batch: Batch) -> dict[int, Failure]:
         codes = batch["phone"]

@@ -15,8 +15,8 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from accent_torch.errors import InputError
 from accent_torch.training.corpus import Corpus
-from accent_torch.training.jobs import Jobs
 from accent_torch.training.module import AccentModule
+from accent_torch.training.scoring import Scoring
 
 # Lightning's advice on things that are deliberate here.
 _EXPECTED_WARNINGS = (
@@ -55,7 +55,7 @@ class AccentCLI(LightningCLI):
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        self.options = parser.add_method_arguments(Jobs, self.command, skip={"media"})
+        self.options = parser.add_method_arguments(Scoring, self.command, skip={"media"})
         if self.command in ("predict", "align"):
             parser.add_argument("media", nargs="*", help="Files and folders, in place of a manifest.")
             self.options.append("media")
@@ -80,7 +80,7 @@ class AccentCLI(LightningCLI):
         for option in self.options:  # without them, the saved file serves as the --config of any command
             recipe.pop(option)
         saved = self.parser.dump(recipe, skip_unset=False, skip_validation=True)
-        jobs = Jobs(self.trainer, self.model, self.datamodule, saved)
+        jobs = Scoring(self.trainer, self.model, self.datamodule, saved)
         getattr(jobs, self.command)(**{option: self.config[option] for option in self.options})
 
 

@@ -47,6 +47,9 @@ class AccentModule(LightningModule):
         ]
         self.extracted: list[Extracted] = []
         self.choices: dict[int, dict[str, Any]] = {}  # what the head chose, by fold
+        # Is given each fold's training rows, if any, and its scored rows, while the classifier is that fold's.
+        self.observe: Callable[[Extracted | None, Extracted], Any] = lambda training, scored: None
+        self.observations: dict[int, Any] = {}
         self._predictions: dict[int, Prediction] = {}
 
     @property
@@ -61,7 +64,7 @@ class AccentModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         """Extract the features and, for `fit`, solve the head: the papers' methods have no epochs."""
-        self.choices, self._predictions = {}, {}
+        self.choices, self.observations, self._predictions = {}, {}, {}
         self.to(self.trainer.strategy.root_device)  # Lightning does so only after setup
         workspace = self.corpus.workspace(self.trainer)
         self.extracted = self.prepare(workspace)
@@ -96,9 +99,11 @@ class AccentModule(LightningModule):
             return
         training, scored = self.corpus.folds[number]
         extracted = self.extracted[number % len(self.extracted)]
-        if training is not None:
-            self.choices[number] = self.classifier.fit(extracted.take(training), global_seed())
-        self._predictions.update(zip(scored, self.classifier.score(extracted.take(scored)), strict=True))
+        learnt, unseen = None if training is None else extracted.take(training), extracted.take(scored)
+        if learnt is not None:
+            self.choices[number] = self.classifier.fit(learnt, global_seed())
+        self._predictions.update(zip(scored, self.classifier.score(unseen), strict=True))
+        self.observations[number] = self.observe(learnt, unseen)
 
     training_step = validation_step = test_step = predict_step = _step
 
@@ -106,7 +111,10 @@ class AccentModule(LightningModule):
         """Heads are solved, so there is no optimiser."""
 
     def collect(self) -> list[Prediction]:
-        """All ranks' predictions in the order of the rows. It also brings their `choices` together."""
-        shares = gather((self._predictions, self.choices))
-        self.choices = dict(sorted(choice for _, choices in shares for choice in choices.items()))
-        return [prediction for _, prediction in sorted(pair for share, _ in shares for pair in share.items())]
+        """All ranks' predictions in the order of the rows. It also brings their choices and observations together."""
+
+        def merged(own: dict[int, Any]) -> dict[int, Any]:
+            return dict(sorted((pair for share in gather(own) for pair in share.items()), key=lambda pair: pair[0]))
+
+        self.choices, self.observations = merged(self.choices), merged(self.observations)
+        return list(merged(self._predictions).values())

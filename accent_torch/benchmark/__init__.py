@@ -1,0 +1,1 @@
+"""Timing of each stage and each whole recipe."""

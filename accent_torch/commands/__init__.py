@@ -1,0 +1,1 @@
+"""Commands that need no trainer. Each module's `run` takes a parser and the options."""

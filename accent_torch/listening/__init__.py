@@ -1,0 +1,1 @@
+"""The listening test: building it, and reading the answers."""

@@ -1,0 +1,1 @@
+"""Pages and figures for people: the report and the explanations."""
