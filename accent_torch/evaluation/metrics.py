@@ -2,14 +2,46 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from accent_torch.evaluation.results import Prediction
 from accent_torch.ops import scores
 
 HEADLINE = {"uar": "UAR", "mean_f1": "mean F1", "accuracy": "accuracy"}
+
+_BINS = 10
+
+
+class Bin(NamedTuple):
+    """The decisions whose top probability is above `low` and at most `high`."""
+
+    low: float
+    high: float
+    decisions: int
+    confidence: float
+    accuracy: float
+
+
+def reliability(predictions: Sequence[Prediction]) -> list[Bin]:
+    """Those of ten bins of equal width that hold a decision."""
+    scored = [p for p in predictions if p.predicted is not None]
+    confidence = np.array([max(p.probabilities.values()) for p in scored])
+    right = np.array([p.predicted == p.row.label for p in scored])
+    bins = np.searchsorted(np.arange(1, _BINS) / _BINS, confidence)
+    members = {number: bins == number for number in np.unique(bins).tolist()}
+    return [
+        Bin(n / _BINS, (n + 1) / _BINS, int(among.sum()), float(confidence[among].mean()), float(right[among].mean()))
+        for n, among in members.items()
+    ]
+
+
+def calibration_error(bins: Sequence[Bin]) -> float | None:
+    """The expected calibration error of the top label."""
+    total = sum(b.decisions for b in bins)
+    return sum(b.decisions * abs(b.confidence - b.accuracy) for b in bins) / total if total else None
 
 
 def measure(predictions: Sequence[Prediction], classes: Sequence[str]) -> dict[str, Any]:
@@ -27,6 +59,7 @@ def measure(predictions: Sequence[Prediction], classes: Sequence[str]) -> dict[s
         "uar": number(recall.nanmean()),
         "accuracy": number(matrix.trace() / matrix.sum()),
         "mean_f1": number(f1.nanmean()),
+        "ece": calibration_error(reliability(predictions)),
         "scored": len(pairs),
         "failed": len(predictions) - len(pairs),
         "classes": list(classes),

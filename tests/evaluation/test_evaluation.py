@@ -47,3 +47,11 @@ def test_metrics_match_scikit_learn(pairs):
     assert metrics["mean_f1"] == pytest.approx(sklearn.metrics.f1_score(truth, predicted, average="macro"))
     assert metrics["confusion"] == sklearn.metrics.confusion_matrix(truth, predicted, labels=list("abc")).tolist()
     assert (metrics["scored"], metrics["failed"]) == (len(pairs), 1)
+
+
+def test_calibration_error_on_paper():
+    tops = [("a", 0.95), ("b", 0.95), ("a", 1.0), ("a", 0.6), ("b", 0.55)]
+    predictions = [Prediction(Row("", "", label=label), {"a": top, "b": 1 - top}) for label, top in tops]
+    # The top bin claims 2.9 right decisions and has 2. The bin up to 0.6 claims 1.15 and has 1.
+    assert measure(predictions, "ab")["ece"] == pytest.approx((0.9 + 0.15) / 5)
+    assert measure([Prediction(Row("", "", label="a"), {}, Failure("why"))], "ab")["ece"] is None
