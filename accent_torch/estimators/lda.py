@@ -38,6 +38,9 @@ class Moments:
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(self.counts + other.counts, self.sums + other.sums, self.scatter + other.scatter)
 
+    def __getitem__(self, groups: slice) -> "Moments":
+        return Moments(self.counts[groups], self.sums[groups], self.scatter[groups])
+
     def mix(self, weights: Float[Tensor, "new group"]) -> "Moments":
         """Pool groups into new ones."""
         return Moments(*(torch.tensordot(weights.double(), part, 1) for part in (self.counts, self.sums, self.scatter)))
@@ -45,10 +48,11 @@ class Moments:
     def means(self) -> Float[Tensor, "*group class dim"]:
         return self.sums / self.counts.clamp(min=1)[..., None]
 
-    def covariance(self, shrinkage: float = 0) -> Float[Tensor, "*group dim dim"]:
+    def covariance(self, shrinkage: float | Tensor = 0) -> Float[Tensor, "*group dim dim"]:
         """The pooled covariance within classes, with every correlation reduced by the fraction `shrinkage`."""
         within = (self.scatter - self.sums.mT @ self.means()) / self.counts.sum(-1).clamp(min=1)[..., None, None]
-        return within.lerp(within.diagonal(0, -2, -1).diag_embed(), shrinkage)
+        off_diagonal = 1 - torch.eye(within.shape[-1], dtype=within.dtype, device=within.device)
+        return within * (1 - (within.new_ones(()) * shrinkage)[..., None, None] * off_diagonal)
 
 
 def restrict(covariance: Float[Tensor, "*group dim dim"], keep: Bool[Tensor, "*group dim"]) -> Tensor:
@@ -60,12 +64,16 @@ def restrict(covariance: Float[Tensor, "*group dim dim"], keep: Bool[Tensor, "*g
 
 
 class LDA(Fitted):
-    """One discriminant per group."""
+    """One discriminant per group.
+
+    It is a layer: gradients pass from its scores through `fit` to the training rows and to the shrinkage, which may
+    be a tensor with one value or one for each group.
+    """
 
     weights: Tensor
     bias: Tensor
 
-    def __init__(self, shrinkage: float = 0) -> None:
+    def __init__(self, shrinkage: float | Tensor = 0) -> None:
         super().__init__("weights", "bias")
         self.shrinkage = shrinkage
 

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from accent_torch.estimators.fitted import Fitted
+from accent_torch.estimators.implicit import with_gradients
 from accent_torch.estimators.smo import solve_dual
 from accent_torch.ops.precision import full_precision
 
@@ -23,11 +24,22 @@ def _contests(classes: int, device: torch.device) -> Float[Tensor, "pair class"]
     return (F.one_hot(first, classes) - F.one_hot(second, classes)).double()
 
 
-def _votes(decisions: Float[Tensor, "... pair"], classes: int) -> Float[Tensor, "... class"]:
+def _classes(decisions: Float[Tensor, "... pair"]) -> int:
+    return round((2 * decisions.shape[-1]) ** 0.5 + 0.5)
+
+
+def _votes(decisions: Float[Tensor, "... pair"]) -> Float[Tensor, "... class"]:
     """Contests won, plus a fraction from the summed margins that only breaks ties."""
-    contests = _contests(classes, decisions.device)
+    contests = _contests(classes := _classes(decisions), decisions.device)
     margins = decisions @ contests
     return (decisions.sign() @ contests + classes - 1) / 2 + margins / (3 * (margins.abs() + 1))
+
+
+def _margins(decisions: Float[Tensor, "... pair"]) -> Float[Tensor, "... class"]:
+    """Each class's worst contest. Where every class loses one, the winner by votes is put just ahead."""
+    contests = _contests(_classes(decisions), decisions.device)
+    worst = (decisions[..., None] * contests).where(contests != 0, torch.inf).amin(-2)
+    return worst.scatter(-1, _votes(decisions).argmax(-1, keepdim=True), worst.amax(-1, keepdim=True) + 1e-9)
 
 
 def _solve_pairs(
@@ -54,14 +66,22 @@ def _solve_pairs(
     tasks = torch.arange(len(distances), device=labels.device).view(len(points), 1, *members.shape[:2]).expand(shape)
     bounds = (costs[:, None, None, None] * signed.gather(-1, members)).expand(*shape, -1)
     widths = gammas[..., None, None].expand(shape)
-    dual = solve_dual(distances, tasks.flatten(), bounds.flatten(0, 3), widths.flatten(), tolerance)
-    coefficients = points.new_zeros(*shape, len(labels))
-    coefficients.scatter_(-1, members.expand(*shape, -1), dual.coefficients.view(*shape, -1))
+    problems = distances, tasks.flatten(), bounds.flatten(0, 3), widths.flatten()
+    with torch.no_grad():
+        dual = solve_dual(*problems, tolerance)
+    if any(part.requires_grad for part in problems):
+        dual = with_gradients(dual, *problems)
+    coefficients = points.new_zeros(*shape, len(labels)).scatter_(
+        -1, members.expand(*shape, -1), dual.coefficients.view(*shape, -1)
+    )
     return coefficients, dual.bias.view(shape)
 
 
 class SVM(Fitted):
-    """The kernel is `exp(-gamma * |a - b|^2)`. `balanced` gives every class the same total cost."""
+    """The kernel is `exp(-gamma * |a - b|^2)`. `balanced` gives every class the same total cost.
+
+    It is a layer: gradients pass from its scores through `fit` to the training points, the cost and gamma.
+    """
 
     support: Tensor
     coefficients: Tensor
@@ -73,15 +93,21 @@ class SVM(Fitted):
         self.balanced, self.tolerance = balanced, tolerance
 
     @full_precision()
-    def fit(self, points: Float[Tensor, "point dim"], labels: Int[Tensor, " point"], cost: float, gamma: float) -> Self:
+    def fit(
+        self,
+        points: Float[Tensor, "point dim"],
+        labels: Int[Tensor, " point"],
+        cost: float | Tensor,
+        gamma: float | Tensor,
+    ) -> Self:
         points = points.double()
-        self.gamma = points.new_tensor(gamma)
+        cost, self.gamma = (points.new_ones(()) * value for value in (cost, gamma))
         coefficients, bias = _solve_pairs(
             points[None],
             labels,
             int(labels.max()) + 1,
             torch.ones_like(labels, dtype=torch.bool)[None],
-            points.new_tensor([cost]),
+            cost.view(1),
             self.gamma.view(1, 1),
             self.balanced,
             self.tolerance,
@@ -97,7 +123,11 @@ class SVM(Fitted):
 
     def forward(self, points: Float[Tensor, "point dim"]) -> Float[Tensor, "point class"]:
         """Scores whose largest is the predicted class."""
-        return _votes(self.decisions(points), round((2 * len(self.bias)) ** 0.5 + 0.5))
+        return _votes(self.decisions(points))
+
+    def margins(self, points: Float[Tensor, "point dim"]) -> Float[Tensor, "point class"]:
+        """Scores with the same largest, which unlike counts of votes change smoothly and so suit a loss."""
+        return _margins(self.decisions(points))
 
     @full_precision()
     def search(
@@ -107,6 +137,7 @@ class SVM(Fitted):
         folds: Int[Tensor, " point"],
         costs: Float[Tensor, " setting"],
         gammas: Float[Tensor, "view setting"],
+        margins: bool = False,
     ) -> Float[Tensor, "view setting held_back class"]:
         """Score every point whose fold is not negative, from the points outside its fold, under every setting."""
         points, gammas, classes = points.double(), gammas.double(), int(labels.max()) + 1
@@ -121,4 +152,4 @@ class SVM(Fitted):
             kernel = (-gammas[..., None, None] * distances[:, None, part]).exp()
             every_fold = torch.einsum("vshn,vsfpn->vsfhp", kernel, coefficients) + bias[:, :, :, None]
             decisions.append(every_fold[:, :, fold[part], part - part[0]])
-        return _votes(torch.cat(decisions, 2), classes)
+        return (_margins if margins else _votes)(torch.cat(decisions, 2))
