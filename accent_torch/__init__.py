@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-    from accent_torch.classifier import Classifier
+    from accent_torch.classifier import Model
     from accent_torch.data.features import FeatureStore
 
 __all__ = ["load", "open_store"]
 
 
-def load(checkpoint: str | Path, device: "str | torch.device | None" = None) -> "Classifier":
+def load(checkpoint: str | Path, device: "str | torch.device | None" = None) -> "Model":
     """Open a checkpoint, on the GPU if there is one unless `device` says otherwise."""
     import torch
 

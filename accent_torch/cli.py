@@ -44,6 +44,8 @@ def _dispatch(arguments: list[str]) -> int:
     if not options or {"-h", "--help"} & set(options):
         print(usage.command_help(command))
         return 0 if options else 2
+    if command == "predict" and import_module("accent_torch.commands.predict").predict_alone(options):
+        return 0
     options = ["--help" if option == "--help-all" else option for option in _with_recipe_paths(options)]
 
     from accent_torch.training.command_line import run_command

@@ -63,6 +63,14 @@ class Ragged:
     def select(self, keep: Bool[Tensor, " row"]) -> "Ragged":
         return Ragged(self.values[keep], torch.bincount(self.owners[keep], minlength=len(self)))
 
+    def take(self, items: Tensor) -> "Ragged":
+        """Some of the sequences, by a mask or by their indices."""
+        return self.excerpts(self.starts[items], self.lengths[items])
+
+    def excerpts(self, starts: Int[Tensor, " excerpt"], lengths: Int[Tensor, " excerpt"]) -> "Ragged":
+        """Runs of rows as sequences of their own."""
+        return Ragged(self.values[ranges(starts, lengths).values], lengths)
+
     def sum(self) -> Shaped[Tensor, "item ..."]:
         """Sum each sequence of floats. Unlike `index_add`, this gives the same bits on every run on a GPU."""
         if not len(self.values):

@@ -22,10 +22,16 @@ class Extracted(NamedTuple):
     rows: Sequence[Row]
     results: Sequence[Result]
     store: Store
+    parts: Sequence["Extracted"] = ()  # those of a fused model's streams; a row has then failed only if both did
+
+    @property
+    def streams(self) -> Sequence["Extracted"]:
+        return self.parts or [self]
 
     def take(self, indices: Iterable[int]) -> "Extracted":
         indices = list(indices)
-        return Extracted([self.rows[i] for i in indices], [self.results[i] for i in indices], self.store)
+        parts = [part.take(indices) for part in self.parts]
+        return Extracted([self.rows[i] for i in indices], [self.results[i] for i in indices], self.store, parts)
 
     def keys(self) -> dict[int, str]:
         """The key of each row that has not failed."""
@@ -40,7 +46,7 @@ class Extracted(NamedTuple):
         counts = Counter(spans)
         return [
             (span, self.store.read([key], "phone")[0].tobytes())
-            if counts[span] > 1 and "phone" in self.store.entries[key]
+            if counts[span] > 1 and "phone" in self.store.entries.get(key, ())
             else span
             for span, key in zip(spans, self.keys().values(), strict=True)
         ]

@@ -1,4 +1,4 @@
-# the same features, normalised per recording, with shrinkage
+# the same features, normalised per recording, with rhythm and shrinkage
 model:
   frontend:
     class_path: accent_torch.frontends.SegmentFeatures
@@ -7,5 +7,8 @@ model:
     init_args:
       set_size: null
       normalise: true
-      shrinkage: 0.1
+      shrinkage: 0.03
       pooling: 0.8
+      standardise: true
+      rhythm: true
+      saturation: 1.5

@@ -12,11 +12,11 @@ from accent_torch.heads import PhoneLDA, PhoneRecognisers, VisualWords
 from accent_torch.workspace import Workspace
 
 LAYERS = [
-    {"ragged", "errors"},
+    {"ragged", "errors", "progress"},
     {"ops"},
     {"estimators", "configurable"},
     {"frontends", "heads", "data"},
-    {"evaluation", "extraction", "classifier", "checkpoint", "workspace", "alignment"},
+    {"evaluation", "extraction", "classifier", "fusion", "episodes", "checkpoint", "workspace", "alignment"},
     {"reporting", "listening"},
     {"training"},
     {"benchmark", "commands", "cli", "usage", "demo", "__init__", "__main__"},
@@ -33,7 +33,10 @@ def test_imports_point_one_way_and_only_training_knows_lightning():
                 for alias in node.names:
                     package, *inner = ".".join(filter(None, [getattr(node, "module", ""), alias.name])).split(".")
                     assert package != "lightning" or own in ("training", "cli"), file
-                    assert package != "accent_torch" or level[inner[0]] <= level[own], (file, inner)
+                    assert (
+                        package != "accent_torch"
+                        or level.get(inner[0] if inner else "", level["__init__"]) <= level[own]
+                    ), (file, inner)
 
 
 def run_with_another_default_device(classifier, rows, folder):

@@ -42,7 +42,7 @@ def test_fit_validate_test_and_predict_agree_with_evaluate(corpus, store, tmp_pa
     assert metrics["uar"] > 0.85
     assert run("fit", config=tmp_path / "evaluate/config.yaml", out=tmp_path) == 0
     data["ckpt_path"] = tmp_path / "model.ckpt"
-    assert torch.load(data["ckpt_path"], weights_only=True)["format_version"] == 1
+    assert torch.load(data["ckpt_path"], weights_only=True)["format_version"] == 2
     for command, out in (("validate", "validate"), ("test", "test"), ("predict", "all.csv")):
         assert run(command, out=tmp_path / out, **data) == 0
     tested = read_csv(tmp_path / "test/predictions.csv")

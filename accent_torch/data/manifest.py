@@ -71,6 +71,14 @@ class Row(NamedTuple):
         return path.absolute()
 
 
+def rows_to_process(manifest: str | None, media: Sequence[str], tier: str = "", mouth_only: bool = False) -> list[Row]:
+    """The rows that a command's options name."""
+    if bool(media) == bool(manifest):
+        raise InputError("Give a manifest or media files, not both." if media else "Give --data.manifest FILE.")
+    rows = read_manifest(Path(manifest)) if manifest else rows_from_paths(media)
+    return [row._replace(tier=row.tier or tier, mouth_only=mouth_only) for row in rows] if tier or mouth_only else rows
+
+
 def read_manifest(manifest: Path) -> list[Row]:
     rows: list[Row] = []
     named: dict[str, int] = {}

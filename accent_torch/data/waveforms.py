@@ -11,9 +11,11 @@ from accent_torch.data import phones
 from accent_torch.data.audio import Samples, Tape
 from accent_torch.data.manifest import Row
 from accent_torch.data.speech import SpanPhones
+from accent_torch.errors import ItemError
 
 MARGIN_FRAMES = 2
 _PIECE_FRAMES = 6000
+_RATE = 16_000
 
 
 class FramesPiece(NamedTuple):
@@ -56,6 +58,19 @@ class FramesReader:
             given.check(heard_until)
 
 
+def _excerpts(tape: Tape, usual_seconds: float, longest_seconds: float) -> Iterator[tuple[int, Samples]]:
+    """Successive stretches, with their first sample. They are cut where it is quietest, so that no word is split."""
+    first, step = 0, _RATE // 50
+    usual, longest = round(usual_seconds * 50) * step, round(longest_seconds * _RATE)
+    earliest = round(usual_seconds * 50 * 11 / 15) * step
+    while len(samples := tape.cut(first, first + longest + 1)):
+        if len(samples) > longest:
+            power = samples[earliest:usual].reshape(-1, step).var(1)
+            samples = samples[: earliest + (np.convolve(power, np.ones(8), "valid").argmin() + 4) * step]
+        yield first, samples
+        first += len(samples)
+
+
 class Excerpt(NamedTuple):
     samples: Samples
 
@@ -70,15 +85,57 @@ class Excerpt(NamedTuple):
 
 @dataclass(frozen=True)
 class ExcerptReader:
-    """Excerpts of at most 30 s at 16 kHz, cut where it is quietest so that no word is split."""
+    """Excerpts of at most 30 s at 16 kHz."""
 
     def __call__(self, row: Row) -> Iterator[Excerpt]:
-        rate, first = 16_000, 0
-        tape = Tape(row, rate)
-        while len(samples := tape.cut(first, first + 30 * rate + 1)):
-            if len(samples) > 30 * rate:
-                power = samples[22 * rate : 30 * rate].reshape(-1, rate // 50).var(1)
-                samples = samples[: 22 * rate + (np.convolve(power, np.ones(8), "valid").argmin() + 4) * (rate // 50)]
-            yield Excerpt(samples)
-            first += len(samples)
+        tape = Tape(row, _RATE)
+        yield from (Excerpt(samples) for _, samples in _excerpts(tape, 30, 30))
         tape.finish()
+
+
+class Window(NamedTuple):
+    samples: Samples
+    offset: float  # the time of the first sample
+    swing: NDArray[np.float64]  # (1,) decibels from its quiet to its loud moments
+    stretches: NDArray[np.float64]  # (stretch, 2): equal parts of about 2 s, from the start of the file
+    times: NDArray[np.float64]  # (segment, 2)
+    phones: NDArray[np.int64]
+
+    @property
+    def nbytes(self) -> int:
+        return 50 * self.samples.nbytes  # an encoder's activations
+
+    @property
+    def kind(self) -> object:
+        return None
+
+
+@dataclass(frozen=True)
+class WindowReader:
+    """Windows at 16 kHz, each with the segments whose centres lie in it."""
+
+    seconds: float
+    high_hz: float
+    with_phones: bool
+
+    def __call__(self, row: Row) -> Iterator[Window]:
+        tape = Tape(row, _RATE, self.high_hz)
+        given = SpanPhones(row, tape) if self.with_phones else None
+        spoken = [i for i in (given.intervals if given else ()) if i.label not in (phones.PAUSE, phones.UNKNOWN)]
+        spoken = [i for i in spoken if i.end - i.start <= 5]
+        if given and not spoken:
+            raise ItemError("no phones", "the alignment has only pauses here")
+        times = np.array([i[:2] for i in spoken]).reshape(-1, 2)
+        codes = np.array([phones.encode(i.label) for i in spoken], np.int64)
+        centres = (times.mean(1) - row.start) * _RATE
+        for first, samples in _excerpts(tape, self.seconds, 1.25 * self.seconds):
+            own = slice(*np.searchsorted(centres, [first, first + len(samples)]))
+            step = min(len(samples), _RATE // 40)
+            power = samples[: len(samples) // step * step].reshape(-1, step).var(1)
+            swing = np.diff(10 * np.log10(np.percentile(power, [5, 99]) + 1e-12))
+            offset, seconds = row.start + first / _RATE, len(samples) / _RATE
+            edges = offset + np.linspace(0, seconds, max(1, round(seconds / 2)) + 1)
+            yield Window(samples, offset, swing, np.stack([edges[:-1], edges[1:]], 1), times[own], codes[own])
+        heard_until = tape.finish()
+        if given:
+            given.check(heard_until)

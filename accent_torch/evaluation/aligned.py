@@ -14,6 +14,7 @@ from accent_torch.data.store import Arrays
 from accent_torch.data.tables import read_table
 from accent_torch.data.textgrids import write_textgrid
 from accent_torch.errors import Failure, InputError
+from accent_torch.frontends import Aligner
 from accent_torch.workspace import Extracted
 
 TABLE = "alignments.csv"
@@ -72,10 +73,12 @@ def write_alignments(folder: Path, aligned: Extracted, names: Sequence[str], lex
         write_csv(folder / TABLE, ["id", "path", "status", "quality", "textgrid", "unknown_words", "transcript"], table)
 
 
-def unknown_words(rows: Sequence[Row], lexicon: Lexicon) -> list[str]:
+def unknown_words(rows: Sequence[Row], aligner: Aligner) -> list[str]:
     """The transcripts' words that have no pronunciation, commonest first."""
     transcripts = Counter(row.transcript for row in rows if row.transcript and not row.alignment)
-    counts = Counter[str]()
+    if not (transcripts and aligner.fitted):
+        return []
+    counts, lexicon = Counter[str](), aligner.dictionary
     for transcript, times in transcripts.items():
         counts.update(dict.fromkeys((w for w in lexicon.words(transcript) if not lexicon.pronunciations(w)), times))
     return [word for word, _ in counts.most_common()]

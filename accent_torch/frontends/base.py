@@ -38,6 +38,9 @@ class FrontEnd(Configurable, ABC):
     def prepare(self, rows: Sequence[Row]) -> None:
         """Load the weights that these rows need."""
 
+    def keep_for(self, columns: Collection[str]) -> None:
+        """Take into the state dict the pretrained weights that these columns need."""
+
     @abstractmethod
     def reader(self) -> Reader:
         """A picklable function from a row to its pieces. A piece has `nbytes` and `kind`."""

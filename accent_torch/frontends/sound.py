@@ -13,8 +13,8 @@ from accent_torch.frontends.base import FrontEnd
 class SoundFrontEnd(FrontEnd, ABC):
     stored: tuple[str, ...]
 
-    def __init__(self, low_hz: float, high_hz: float) -> None:
-        super().__init__()
+    def __init__(self, low_hz: float, high_hz: float, *buffers: str) -> None:
+        super().__init__(*buffers)
         if not 0 <= low_hz <= high_hz - 1000 <= 6600:
             raise InputError("low_hz and high_hz must lie between 0 and 7600, at least 1000 apart.")
         self.low_hz, self.high_hz = float(low_hz), float(high_hz)

@@ -3,6 +3,7 @@
 from accent_torch.heads.base import Head, SegmentHead, Targets
 from accent_torch.heads.phone_lda import PhoneLDA
 from accent_torch.heads.recognisers import PhoneRecognisers
+from accent_torch.heads.soft_words import SoftWords
 from accent_torch.heads.visual_words import VisualWords
 
-__all__ = ["Head", "PhoneLDA", "PhoneRecognisers", "SegmentHead", "Targets", "VisualWords"]
+__all__ = ["Head", "PhoneLDA", "PhoneRecognisers", "SegmentHead", "SoftWords", "Targets", "VisualWords"]

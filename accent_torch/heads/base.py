@@ -1,16 +1,20 @@
 """What training asks of a head."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
+from typing import Any, ClassVar, NamedTuple
 
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.distributions.constraints import Constraint
 
 from accent_torch.configurable import Configurable
 from accent_torch.data.features import Batch
 from accent_torch.errors import Failure
 from accent_torch.ragged import Ragged
+
+Scorer = Callable[[Batch], Float[Tensor, "item class"]]
 
 
 class Targets(NamedTuple):
@@ -21,28 +25,70 @@ class Targets(NamedTuple):
     final: Bool[Tensor, " item"]  # what the final model learns from: all but a given validation split
     classes: int
 
+    def take(self, items: slice | Tensor) -> "Targets":
+        return Targets(self.labels[items], self.folds[items], self.final[items], self.classes)
+
     def alongside(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, "Targets"]]:
         """Each batch with the targets of its items."""
         first = 0
         for batch in batches:
             part = slice(first, first + len(next(iter(batch.values()))))
-            yield batch, Targets(self.labels[part], self.folds[part], self.final[part], self.classes)
+            yield batch, self.take(part)
             first = part.stop
+
+    def without(self, fold: int) -> "Targets":
+        return self._replace(final=self.final & (self.folds != fold))
+
+    def spare_folds(self) -> list[int]:
+        """The folds that can be held back and still leave every class to learn from."""
+        folds = self.folds[self.folds >= 0].unique().tolist()
+        return [fold for fold in folds if len(self.labels[self.without(fold).final].unique()) == self.classes]
 
 
 class Head(Configurable, ABC):
+    summed: ClassVar[bool] = False  # whether the scores grow in proportion to the amount of speech
+    unit: ClassVar[str] = "frames"  # of the amount of speech
+    least_amount: ClassVar[float] = 0  # less is too little speech, unless the training clips are about as short
+    least_crop: ClassVar[float] = float("inf")  # calibration also scores excerpts of at least this many rows
+    knobs: ClassVar[Mapping[str, Constraint]] = {}  # the buffers that fine-tuning may change, and their ranges
+
     @property
     @abstractmethod
     def columns(self) -> list[str]:
-        """The front end's columns that it reads."""
+        """The front end's columns that it reads. The first has a row for each step in time."""
+
+    @property
+    def fitting_columns(self) -> list[str]:
+        """Those that `fit` chooses among."""
+        return self.columns
 
     @abstractmethod
     def fit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> dict[str, Any]:
-        """Solve, reading the batches as often as needed. Returns what was chosen on the way, as JSON values."""
+        """Choose and solve, reading the batches as often as needed. Returns what was chosen, as JSON values."""
+
+    def solve(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> None:
+        """Learn from the final items again, keeping what `fit` chose. Gradients reach the `knobs`."""
+        self.fit(batches, targets, seed)
+
+    def understudy(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
+        """The `evidence` of this head as solved without one fold of the items that it was last solved on."""
+        (other := deepcopy(self)).solve(batches, targets.without(fold), seed)
+        return other.evidence
 
     @abstractmethod
     def forward(self, batch: Batch) -> Float[Tensor, "item class"]:
-        """Scores whose softmax is the probability of each class."""
+        """Scores whose largest is the predicted class."""
+
+    def evidence(self, batch: Batch) -> Float[Tensor, "item class"]:
+        """Scores with the same largest, whose differences say how sure it is. Calibration starts from these."""
+        return self(batch)
+
+    def amounts(self, batch: Batch) -> Float[Tensor, " item"]:
+        """How much speech each item has."""
+        return batch[self.columns[0]].lengths
+
+    def mean_evidence(self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"]) -> Tensor:
+        return scores / amounts[:, None] if self.summed else scores
 
     def refusals(self, batch: Batch) -> dict[int, Failure]:
         """The items of the batch whose scores mean nothing, with the reason."""
@@ -52,9 +98,11 @@ class Head(Configurable, ABC):
 class SegmentHead(Head, ABC):
     """A head whose scores are a sum over the phone segments, so that it can say which sounds decided."""
 
+    summed, unit, least_amount, least_crop = True, "phones", 5, 5
+
     @abstractmethod
     def segment_scores(self, batch: Batch) -> Ragged:
-        """Each segment's log posteriors, (segment, class). A segment that casts no vote has zeros."""
+        """Each segment's weighted log posteriors, (segment, class). A segment that casts no vote has zeros."""
 
     def running_scores(self, batch: Batch) -> Ragged:
         """The accumulated score after each segment, (segment, class)."""

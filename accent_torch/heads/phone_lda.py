@@ -1,31 +1,35 @@
 """The audio paper's head: one linear discriminant per phone, and a sum of log posteriors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from operator import add
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.distributions import constraints
 
 from accent_torch.data import phones
 from accent_torch.data.features import Batch
-from accent_torch.errors import Failure, InputError
+from accent_torch.errors import InputError
 from accent_torch.estimators.lda import LDA, Moments
 from accent_torch.estimators.selection import NestedLDA, rank, screen, smallest_size
-from accent_torch.frontends.frames import phone_units
 from accent_torch.frontends.segments import FEATURES
-from accent_torch.heads.base import SegmentHead, Targets
+from accent_torch.heads.base import Scorer, Targets
+from accent_torch.heads.phonewise import BROAD, Phonewise
 from accent_torch.ops.groups import group_means
 from accent_torch.ops.precision import full_precision
+from accent_torch.ops.sequences import neighbours
 from accent_torch.ragged import Ragged
 
-_BROAD = len(phones.BROAD_CLASSES)
+_ACOUSTIC = len(FEATURES) - len(phones.CONTEXTS)
+_RHYTHM = ("log energy", "log duration")
+_PRIOR_SEGMENTS = 10  # what the usual spread counts for beside a recording's own
 
 
-class PhoneLDA(SegmentHead):
+class PhoneLDA(Phonewise):
     """Scores each segment with the discriminant of its phone, or of its broad class if the phone is too rare.
 
     Args:
@@ -38,12 +42,17 @@ class PhoneLDA(SegmentHead):
             Differences between tokens average out over a recording, and those between speakers do not.
         f0: Use F0 and its slope.
         min_segments: The segments that a phone needs from every class to get a discriminant of its own.
+        standardise: Give every recording's features the same spread, and damp the outliers.
+        rhythm: Add the energy and duration of the segments before and after.
+        saturation: A phone that occurs n times in a recording counts as n / (n + saturation), since its tokens share
+            the speaker's habits. With null, every segment counts the same.
     """
 
-    inventory: Tensor  # (phone,) the sorted codes of the phones seen in training
-    routes: Tensor  # (phone + broad class,) the discriminant that scores each, or -1
-    typical: Tensor  # (phone + broad class, dim) the mean vector, which stands in for missing F0
-    selected: Tensor  # (phone + broad class, dim)
+    knobs: ClassVar[Mapping[str, Any]] = {"shrinkages": constraints.unit_interval, "votes": constraints.positive}
+    typical: Tensor  # (group, dim) the mean vector, which stands in for missing F0
+    spread: Tensor  # (acoustic dim,) of the departures from it
+    selected: Tensor  # (group, feature)
+    shrinkages: Tensor  # (group,)
 
     def __init__(
         self,
@@ -53,106 +62,128 @@ class PhoneLDA(SegmentHead):
         pooling: float = 0.0,
         f0: bool = True,
         min_segments: int = 10,
+        standardise: bool = False,
+        rhythm: bool = False,
+        saturation: float | None = None,
     ) -> None:
-        super().__init__("inventory", "routes", "typical", "selected")
-        if not all(0 <= fraction <= 1 for fraction in (shrinkage, pooling, set_size or 0)) or min_segments < 2:
-            raise InputError("set_size, shrinkage and pooling lie between 0 and 1, and min_segments is at least 2.")
+        super().__init__(saturation, min_segments, "typical", "spread", "selected", "shrinkages")
+        if not all(0 <= fraction <= 1 for fraction in (shrinkage, pooling, set_size or 0)):
+            raise InputError("set_size, shrinkage and pooling lie between 0 and 1.")
         self.set_size, self.normalise, self.shrinkage = set_size, normalise, shrinkage
-        self.pooling, self.f0, self.min_segments = pooling, f0, min_segments
-        self.lda = LDA(shrinkage)
+        self.pooling, self.f0, self.standardise, self.rhythm = pooling, f0, standardise, rhythm
+        self.lda = LDA()
 
     @property
     def columns(self) -> list[str]:
         return ["vector", "phone"]
 
-    def _groups(self, codes: Int[Tensor, " segment"]) -> Int[Tensor, " segment"]:
-        """Each phone's place in the inventory or, if it is not there, that of its broad class after it."""
-        distinct, inverse = codes.unique(return_inverse=True)
-        place = phone_units(distinct, self.inventory)
-        return place.where(place >= 0, len(self.inventory) + _broad_classes(distinct))[inverse]
+    @property
+    def features(self) -> list[str]:
+        """The names of what the discriminants read."""
+        return [
+            *FEATURES,
+            *(f"{name} of the {side} phone" for side in ("last", "next") for name in _RHYTHM * self.rhythm),
+        ]
 
-    def _segments(self, batch: Batch) -> tuple[Float[Tensor, "segment dim"], Int[Tensor, " segment"]]:
+    def _departures(self, batch: Batch) -> tuple[Ragged, Int[Tensor, " segment"]]:
+        """How the acoustic features differ from those typical of the phone, and the segments' groups."""
         vectors, groups = batch["vector"], self._groups(batch["phone"].values)
-        typical = self.typical[groups]
-        departures = vectors.values - typical
+        departures = vectors.values[:, :_ACOUSTIC] - self.typical[groups, :_ACOUSTIC]
         if self.normalise:
             # Measured against each phone's typical vector, the offset does not depend on what was said.
-            broad = torch.cat([_broad_classes(self.inventory), torch.arange(_BROAD, device=self.device)])
-            sonorant = (broad >= phones.BROAD_CLASSES.index("nasal"))[groups]
-            acoustic = departures[:, : -len(phones.CONTEXTS)]
-            acoustic -= group_means(acoustic, 2 * vectors.owners + sonorant)
+            sonorant = (self._broad() >= phones.BROAD_CLASSES.index("nasal"))[groups]
+            departures = departures - group_means(departures, 2 * vectors.owners + sonorant)
         if not self.f0:
             departures[:, [FEATURES.index("F0"), FEATURES.index("F0 slope")]] = 0
-        return typical + departures.nan_to_num(), groups
+        return vectors.with_values(departures.nan_to_num()), groups
+
+    def _segments(self, batch: Batch) -> tuple[Float[Tensor, "segment feature"], Int[Tensor, " segment"]]:
+        departures, groups = self._departures(batch)
+        own = departures.values
+        if self.standardise:
+            squares = departures.with_values((own / self.spread).square()).sum()
+            spread = ((squares + _PRIOR_SEGMENTS) / (departures.lengths[:, None] + _PRIOR_SEGMENTS)).sqrt()
+            own = 2 * self.spread * (own / (2 * self.spread * spread[departures.owners])).tanh()
+        parts = [self.typical[groups, :_ACOUSTIC] + own, batch["vector"].values[:, _ACOUSTIC:]]
+        if self.rhythm:
+            around = neighbours(departures, 1)[:, ::2]
+            beat = own[:, [FEATURES.index(name) for name in _RHYTHM]][around]
+            parts.append((beat * (around != departures.positions()[:, None])[..., None]).flatten(1))
+        return torch.cat(parts, 1), groups
 
     @full_precision()
     def fit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> dict[str, Any]:
-        members = self._survey(batches, targets)
-        count, folds = len(members), int(targets.folds.max()) + 1 if self.set_size is not None else 0
+        self._take_inventory(batches, targets)
+        self._survey(batches, targets)
+        self.shrinkages = torch.full_like(self.votes, self.shrinkage, dtype=torch.float64)
+        final = self._gather(batches, targets)
+        modelled = self._route(final.counts)
+        self.selected = screen(final) & modelled[:, None]
+        self._held_selected = screen(self._held_out).view(-1, *self.selected.shape) & self.selected
+        if self.set_size is not None:
+            self._select(batches, targets, final, self.set_size)
+        self.lda = LDA(self.shrinkages).solve(final, self.selected)
+        sizes = self.selected.sum(1)[:-BROAD][modelled[:-BROAD]].tolist()
+        names = map(phones.decode, self.inventory[modelled[:-BROAD]].tolist())
+        return {"features_per_phone": dict(sorted(zip(names, sizes, strict=True)))}
+
+    @full_precision()
+    def solve(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> None:
+        final = self._gather(batches, targets)
+        self.lda = self._discriminants(final, self.selected & screen(final))
+
+    @full_precision()
+    def understudy(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
+        """Its features are ranked without that fold too."""
+        count = len(self.votes)
+        lda = self._discriminants(self._held_out[fold * count : (fold + 1) * count], self._held_selected[fold])
+        return lambda batch: self._scores(lda, batch).sum()
+
+    def _discriminants(self, moments: Moments, selected: Bool[Tensor, "group feature"]) -> LDA:
+        return LDA(self.shrinkages).solve(moments, selected & moments.counts.all(1, keepdim=True))
+
+    def _survey(self, batches: Iterable[Batch], targets: Targets) -> None:
+        """Find the typical vectors, and the spread around them."""
+        totals = self.votes.new_zeros(len(self.votes), 2 * len(FEATURES), dtype=torch.float64)
+        for batch, part in targets.alongside(batches):
+            final = part.final[batch["phone"].owners]
+            vectors, groups = batch["vector"].values[final], self._groups(batch["phone"].values[final])
+            totals.index_add_(0, groups, torch.cat([vectors.nan_to_num(), ~vectors.isnan()], 1).double())
+        sums, counts = (self._members().double() @ totals).chunk(2, 1)
+        self.typical = (sums / counts.clamp(min=1)).float()
+        if self.standardise:
+            parts = ((self._departures(batch)[0], part) for batch, part in targets.alongside(batches))
+            squares = sum(rows.values[part.final[rows.owners]].double().square().sum(0) for rows, part in parts)
+            self.spread = (squares / counts[:-BROAD, 0].sum()).sqrt().float().clamp(min=1e-3)
+
+    def _gather(self, batches: Iterable[Batch], targets: Targets) -> Moments:
+        """The moments of the final items. Those without each fold in turn are kept for later."""
+        count, folds, members = len(self.votes), int(targets.folds.max()) + 1, self._members()
 
         def moments_of(batch: Batch, part: Targets) -> Moments:
-            """By fold and phone. The slot after the folds is for items never held back."""
+            """By fold and phone. After the folds come the items that are never held back, and those not to learn."""
             (vectors, groups), owners = self._segments(batch), batch["phone"].owners
             if self.pooling:
                 vectors = vectors.lerp(group_means(vectors, owners * count + groups), self.pooling)
-            slots = part.folds.where((part.folds >= 0) & (part.folds < folds), folds + ~part.final)[owners]
+            slots = part.folds.where(part.folds >= 0, folds).where(part.final, folds + 1)[owners]
             return Moments.of(
                 vectors, part.labels[owners], slots * count + groups, targets.classes, (folds + 2) * count
             )
 
         by_slot = reduce(add, (moments_of(*pair) for pair in targets.alongside(batches)))
-        # Model k learns from all but fold k, and the last one from the final items.
+        # Model k learns from all but fold k, and the last one from all.
         learns_from = 1 - torch.eye(folds + 1, folds + 2, device=self.device)
-        learns_from[-1] = 1
-        learns_from[-1, targets.folds[~targets.final & (targets.folds < folds)]] = 0
-        learns_from[:, -1] = 0
-        final = by_slot.mix(torch.kron(learns_from[-1:], members))
-        modelled = final.counts.amin(1) >= self.min_segments
-        if not modelled.any():
-            raise InputError(
-                f"Too little speech to fit: no kind of phone occurs {self.min_segments} times in every class."
-            )
-        own = torch.arange(count, device=self.device)
-        broad = torch.cat([count - _BROAD + _broad_classes(self.inventory), own[-_BROAD:]])
-        self.routes = own.where(modelled, broad.where(modelled[broad], -1))
-        self.selected = screen(final) & modelled[:, None]
-        if self.set_size is not None:
-            held_out = by_slot.mix(torch.kron(learns_from[:-1], members))
-            self._select(batches, targets, final, held_out, self.set_size)
-        self.lda.solve(final, self.selected)
-        sizes = self.selected.sum(1)[:-_BROAD][modelled[:-_BROAD]].tolist()
-        names = map(phones.decode, self.inventory[modelled[:-_BROAD]].tolist())
-        return {"features_per_phone": dict(sorted(zip(names, sizes, strict=True)))}
+        learns_from[-1], learns_from[:, -1] = 1, 0
+        models = by_slot.mix(torch.kron(learns_from, members))
+        self._held_out = models[:-count]
+        return models[-count:]
 
-    def _survey(self, batches: Iterable[Batch], targets: Targets) -> Float[Tensor, "group group"]:
-        """Find the inventory and the typical vectors. Returns which groups' segments each group learns from."""
-        found, totals = [], []
-        for batch, part in targets.alongside(batches):
-            final = part.final[batch["phone"].owners]
-            vectors, (codes, inverse) = (
-                batch["vector"].values[final],
-                batch["phone"].values[final].unique(return_inverse=True),
-            )
-            both = torch.cat([vectors.nan_to_num(), ~vectors.isnan()], 1).double()
-            found.append(codes)
-            totals.append(both.new_zeros(len(codes), both.shape[1]).index_add_(0, inverse, both))
-        self.inventory, inverse = torch.cat(found).unique(return_inverse=True)
-        symbols = [phones.decode(code) for code in self.inventory.tolist()]
-        phones.require_one_set(symbols)
-        members = torch.eye(len(symbols) + _BROAD, device=self.device)
-        members[len(symbols) :, : len(symbols)] = F.one_hot(_broad_classes(self.inventory), _BROAD).T
-        sums, counts = (members.double()[:, inverse] @ torch.cat(totals)).chunk(2, 1)
-        self.typical = (sums / counts.clamp(min=1)).float()
-        return members
-
-    def _select(
-        self, batches: Iterable[Batch], targets: Targets, final: Moments, held_out: Moments, fraction: float
-    ) -> None:
+    def _select(self, batches: Iterable[Batch], targets: Targets, final: Moments, fraction: float) -> None:
         """Rank each phone's features, and cut the ranking where accuracy on held-back speakers says."""
-        count, folds = len(self.selected), len(held_out.counts) // len(self.selected)
-        nested = NestedLDA(held_out, screen(held_out) & self.selected.repeat(folds, 1), self.shrinkage)
+        folds, count, _ = self._held_selected.shape
+        nested = NestedLDA(self._held_out, self._held_selected.flatten(0, 1), self.shrinkage)
         hits = torch.zeros(count, self.selected.shape[1], device=self.device)
-        broad = count - _BROAD + _broad_classes(self.inventory)
+        broad = count - BROAD + self._broad()[:-BROAD]
         for batch, part in targets.alongside(batches):
             (vectors, groups), owners = self._segments(batch), batch["phone"].owners
             # A broad class is judged on the segments of all its phones, but only if some phone falls back on it.
@@ -168,25 +199,18 @@ class PhoneLDA(SegmentHead):
             weights = 1 / final.counts[groups, labels].clamp(min=1).float()  # the priors are equal
             found = nested.hits(vectors[held], labels, fold * count + groups, weights).view(folds, count, -1).sum(0)
             hits += F.pad(found[None], (0, hits.shape[1] - found.shape[1]), mode="replicate")[0]
-        order = rank(final, self.selected, self.shrinkage)
-        wanted = torch.arange(order.shape[1], device=self.device) < smallest_size(hits, fraction)[:, None]
-        self.selected &= torch.zeros_like(self.selected).scatter_(1, order, wanted)
+        sizes = smallest_size(hits, fraction)[:, None]
+
+        def cut(selected: Tensor, order: Tensor) -> None:
+            wanted = (torch.arange(order.shape[-1], device=self.device) < sizes).expand_as(order)
+            selected &= torch.zeros_like(selected).scatter_(-1, order, wanted)
+
+        cut(self.selected, rank(final, self.selected, self.shrinkage))
+        cut(self._held_selected, nested.order.view(folds, count, -1))
+
+    def _scores(self, lda: LDA, batch: Batch) -> Ragged:
+        vectors, groups = self._segments(batch)
+        return self._weighted(batch["phone"].with_values(groups), lda(vectors, self.routes[groups].clamp(min=0)))
 
     def segment_scores(self, batch: Batch) -> Ragged:
-        vectors, groups = self._segments(batch)
-        routes = self.routes[groups]
-        return batch["phone"].with_values(self.lda(vectors, routes.clamp(min=0)) * (routes >= 0)[:, None])
-
-    def refusals(self, batch: Batch) -> dict[int, Failure]:
-        codes = batch["phone"]
-        votes = codes.select(self.routes[self._groups(codes.values)] >= 0).lengths.tolist()
-        expected = phones.phone_set(phones.decode(int(self.inventory[0])))
-        refusals = {item: Failure("no phones that the model knows") for item, count in enumerate(votes) if not count}
-        for item, code in enumerate(codes.values[codes.starts].tolist()):
-            if (found := phones.phone_set(phones.decode(code))) != expected:
-                refusals[item] = Failure("other phone set", f"the alignment is in {found}, the model in {expected}")
-        return refusals
-
-
-def _broad_classes(codes: Int[Tensor, " phone"]) -> Int[Tensor, " phone"]:
-    return codes.new_tensor([phones.attributes(phones.decode(code))[:_BROAD].argmax() for code in codes.tolist()])
+        return self._scores(self.lda, batch)

@@ -1,6 +1,7 @@
 """The audio paper's baseline: one phone recogniser and one phone bigram for each accent."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from accent_torch.estimators.mixtures import Mixtures
 from accent_torch.estimators.sampling import Reservoir
 from accent_torch.estimators.topology import STATES, loop_graphs, self_loops
 from accent_torch.frontends.frames import has_speech, hmm_features, phone_families, phone_states
-from accent_torch.heads.base import Head, Targets
+from accent_torch.heads.base import Head, Scorer, Targets
 from accent_torch.ops import trellis
 from accent_torch.ops.precision import full_precision
 from accent_torch.ragged import Ragged, ranges
@@ -33,6 +34,7 @@ class PhoneRecognisers(Head):
         strength: Each accent's means are adapted from those of all accents, which count as this many frames.
     """
 
+    summed, least_amount, least_crop = True, 50, 50
     means: Tensor  # (class, state, component, dim)
     bigrams: Tensor  # (class, phone + 1, phone + 1), the pause last
 
@@ -56,48 +58,60 @@ class PhoneRecognisers(Head):
         units, classes = len(symbols), targets.classes
 
         def labelled(batch: Batch, part: Targets) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-            """The usable frames, with their column, class and item."""
+            """The usable frames, with their column, slot and class, and item."""
             frames = hmm_features(batch["cepstra"])[0]
             columns = phone_states(batch, inventory)
             usable = (part.final & (batch["phone"].lengths > 0))[frames.owners] & (columns <= STATES * units)
-            return frames.values[usable], columns[usable], part.labels[frames.owners[usable]], frames.owners[usable]
+            items = frames.owners[usable]
+            return frames.values[usable], columns[usable], ((part.folds + 1) * classes + part.labels)[items], items
 
         reservoir = Reservoir(64 << 20, seed)
-        pairs = torch.zeros(classes * (units + 1) ** 2, device=self.device)
+        slots = int(targets.folds.max()) + 2  # everything is counted by fold, the items never held back coming first
+        pairs = torch.zeros(slots * classes * (units + 1) ** 2, device=self.device)
         for batch, part in targets.alongside(batches) if units else ():
             frames, columns, labels, items = labelled(batch, part)
             reservoir.add(torch.cat([frames, columns[:, None]], 1))
             opens = (columns[1:] % STATES == 0) & (columns[1:] != columns[:-1]) & (items[1:] == items[:-1])
             cells = (labels[1:] * (units + 1) + columns[:-1] // STATES) * (units + 1) + columns[1:] // STATES
             pairs += cells[opens].bincount(minlength=len(pairs))
-        pairs = pairs.view(classes, units + 1, -1)
-        if not pairs.sum((1, 2)).all():
+        self._pairs = pairs.view(slots, classes, units + 1, -1)
+        if not self._pairs.sum((0, 2, 3)).all():
             raise InputError(
                 "A class has no recording with phones to train on: no alignment, and no transcript that fits."
             )
-        # Each accent's bigram is smoothed with that of all accents.
-        self.bigrams = F.normalize(pairs + 20 * F.normalize(pairs.sum(0) + 0.5, 1, -1), 1, -1).log()
 
         sample, families = reservoir.rows(), state_families(phone_families(symbols, self.device))
         self.shared.fit(sample[:, :-1], sample[:, -1].long(), families, self.components)
-        statistics = self.shared.means.new_zeros(classes, *self.shared.weights.shape, sample.shape[1])
+        statistics = self.shared.means.new_zeros(slots * classes, *self.shared.weights.shape, sample.shape[1])
         for batch, part in targets.alongside(batches):
             frames, columns, labels, _ = labelled(batch, part)
-            statistics += torch.stack(
-                [self.shared.statistics(frames[labels == c], columns[labels == c]) for c in range(classes)]
-            )
-        self.means = Mixtures().adapt(statistics, self.shared.means, self.strength).means
-        self.means[:, -1] = self.shared.means[-1]  # the sound of the pauses tells of the room, not of the accent
+            for cell in labels.unique().tolist():
+                statistics[cell] += self.shared.statistics(frames[labels == cell], columns[labels == cell])
+        self._statistics = statistics.unflatten(0, (slots, classes))
+        self.means, self.bigrams = self._adapt(self._statistics.sum(0), self._pairs.sum(0))
         return {"phones": units}
 
-    @full_precision()
+    def _adapt(self, statistics: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each accent's means, and its bigram, which is smoothed with that of all accents."""
+        means = Mixtures().adapt(statistics, self.shared.means, self.strength).means
+        means[:, -1] = self.shared.means[-1]  # the sound of the pauses tells of the room, not of the accent
+        return means, F.normalize(pairs + 20 * F.normalize(pairs.sum(0) + 0.5, 1, -1), 1, -1).log()
+
+    def understudy(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
+        others = torch.arange(len(self._pairs), device=self.device) != fold + 1
+        return partial(self._likelihoods, *self._adapt(self._statistics[others].sum(0), self._pairs[others].sum(0)))
+
     def forward(self, batch: Batch) -> Float[Tensor, "item class"]:
+        return self._likelihoods(self.means, self.bigrams, batch)
+
+    @full_precision()
+    def _likelihoods(self, all_means: Tensor, bigrams: Tensor, batch: Batch) -> Float[Tensor, "item class"]:
         frames = hmm_features(batch["cepstra"])[0]
         counts = (frames.lengths + _STRETCH_FRAMES - 1) // _STRETCH_FRAMES
         stretches = ranges(torch.zeros_like(counts), counts)
         lengths = (frames.lengths[stretches.owners] - stretches.values * _STRETCH_FRAMES).clamp(max=_STRETCH_FRAMES)
         stay, scores = self_loops(self.bigrams.shape[1] - 1, self.device), []
-        for means, bigram in zip(self.means, self.bigrams, strict=True):  # a class at a time bounds the memory
+        for means, bigram in zip(all_means, bigrams, strict=True):  # a class at a time bounds the memory
             emissions = self.shared(frames.values, means).mul_(_SCALE)
             best = emissions.amax(1, keepdim=True)
             graphs = loop_graphs(stay, bigram.expand(len(lengths), -1, -1))

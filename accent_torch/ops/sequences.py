@@ -68,3 +68,11 @@ def quantiles(values: Ragged, shares: list[float]) -> Float[Tensor, "item share"
     ordered, order = values.values.sort()
     ordered = ordered[values.owners[order].argsort(stable=True)]
     return ordered[values.starts[:, None] + ((values.lengths[:, None] - 1) * ordered.new_tensor(shares)).long()]
+
+
+def part_means(frames: Ragged, parts: int) -> Float[Tensor, "item part dim"]:
+    """Average (frame, dim) values over equal parts of each sequence, which overlap so that no frame jumps across."""
+    place = ((frames.steps() + 0.5) / frames.lengths[frames.owners] * parts - 0.5).clamp(0, parts - 1)
+    weights = (1 - (place[:, None] - torch.arange(parts, device=frames.device)).abs()).clamp(min=0)
+    totals = frames.with_values(weights[..., None] * frames.values[:, None]).sum()
+    return totals / frames.with_values(weights).sum().clamp(min=1e-6)[..., None]

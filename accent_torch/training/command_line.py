@@ -5,11 +5,14 @@ import re
 import warnings
 from collections.abc import Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
@@ -17,11 +20,13 @@ from accent_torch.errors import InputError
 from accent_torch.training.corpus import Corpus
 from accent_torch.training.module import AccentModule
 from accent_torch.training.scoring import Scoring
+from accent_torch.training.tuning import early_stopping
 
 # Lightning's advice on things that are deliberate here.
 _EXPECTED_WARNINGS = (
     ".*args parameter is intended|.*does not have many workers|.*configure_optimizers. returned .None"
     "|.*predict returned None|.*LeafSpec|.*Using a DDP|.*is recommended to use"
+    "|.*logging interval|.*exists and is not empty"
 )
 
 
@@ -65,6 +70,12 @@ class AccentCLI(LightningCLI):
         if settings.strategy in ("auto", "ddp") and (settings.devices != 1 or settings.num_nodes > 1):
             # Ranks wait for each other only once extraction ends, which on a large corpus can be hours apart.
             kwargs["strategy"] = DDPStrategy(timeout=timedelta(days=7))
+        if self.command == "fit" and settings.max_epochs:
+            folder, given = Path(self.config["out"]), settings.callbacks or []
+            given = given if isinstance(given, list) else [given]
+            ours = early_stopping(), ModelCheckpoint(folder / "checkpoints", "last", enable_version_counter=False)
+            settings.callbacks = given + [own for own in ours if not any(isinstance(c, type(own)) for c in given)]
+            settings.enable_checkpointing, settings.logger = True, settings.logger or CSVLogger(folder, "logs")
         return super().instantiate_trainer(**kwargs)
 
     def instantiate_classes(self) -> None:

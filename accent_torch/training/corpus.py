@@ -12,11 +12,11 @@ import torch
 from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader
 
-from accent_torch.data.manifest import Row, read_manifest, rows_from_paths
-from accent_torch.errors import InputError
+from accent_torch.data.manifest import Row, rows_to_process
+from accent_torch.evaluation.outputs import scratch_store
 from accent_torch.evaluation.splits import Fold
 from accent_torch.extraction import Resources, usable_cores
-from accent_torch.training.progress import progress
+from accent_torch.progress import progress
 from accent_torch.workspace import Workspace
 
 _ROWS_PER_STEP = 256
@@ -67,18 +67,13 @@ class Corpus(LightningDataModule):
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
 
     def read(self, media: Sequence[str] = ()) -> list[Row]:
-        if bool(media) == bool(self.manifest):
-            raise InputError("Give a manifest or media files, not both." if media else "Give --data.manifest FILE.")
-        rows = read_manifest(Path(self.manifest)) if self.manifest else rows_from_paths(media)
-        if self.tier or self.mouth_only:
-            rows = [row._replace(tier=row.tier or self.tier, mouth_only=self.mouth_only) for row in rows]
-        return rows
+        return rows_to_process(self.manifest, media, self.tier, self.mouth_only)
 
     @contextmanager
     def job(self, rows: Sequence[Row], folds: Sequence[Fold] | None, near: Path) -> Iterator[None]:
         """Set the rows and folds of one run. Without folds, a fitted model scores every row.
 
-        A temporary store goes in the folder `near`, which every node can reach and which is on a real disk.
+        A temporary store goes in the folder `near`.
         """
         steps = range(0, len(rows), _ROWS_PER_STEP)
         self.rows, self._near = rows, near
@@ -95,14 +90,14 @@ class Corpus(LightningDataModule):
     def workspace(self, trainer: Trainer) -> Workspace:
         root = self.store
         if root is None and trainer.is_global_zero:
-            self._near.mkdir(parents=True, exist_ok=True)
-            self._scratch = tempfile.TemporaryDirectory(prefix=".features-", dir=self._near, ignore_cleanup_errors=True)
+            self._scratch = scratch_store(self._near)
             root = self._scratch.name
         resources = self.resources
         if resources.num_workers is None:
             resources = replace(resources, num_workers=max(1, usable_cores() // trainer.num_devices))
         place = trainer.global_rank, trainer.world_size
-        return Workspace(Path(gather(root)[0]).absolute(), resources, *place, gather, partial(progress, trainer))
+        hidden = trainer.progress_bar_callback is None or not trainer.is_global_zero
+        return Workspace(Path(gather(root)[0]).absolute(), resources, *place, gather, partial(progress, hidden=hidden))
 
     def _own_folds(self) -> DataLoader[Any]:
         """The numbers of this rank's folds. Samplers would pad with repeats; a rank with none gets a blank instead."""

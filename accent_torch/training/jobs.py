@@ -7,37 +7,48 @@ from pathlib import Path
 from lightning.pytorch import Trainer
 
 from accent_torch import alignment
-from accent_torch.checkpoint import read_aligner, read_checkpoint, write_checkpoint
+from accent_torch.checkpoint import read_aligner, read_checkpoint, refuse_unless_resumable, write_checkpoint
 from accent_torch.data.files import write_csv, write_file
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, InputError
 from accent_torch.evaluation import splits
 from accent_torch.evaluation.aligned import TABLE, refuse_to_overwrite, textgrid_names, unknown_words, write_alignments
-from accent_torch.evaluation.results import summarise, write_predictions
+from accent_torch.evaluation.outputs import close, output_folder, predictions_file
+from accent_torch.evaluation.results import write_predictions
 from accent_torch.training.corpus import Corpus
 from accent_torch.training.module import AccentModule
+from accent_torch.training.tuning import refuse_if_untunable
 from accent_torch.workspace import Extracted, Workspace
 
 
 class Jobs:
     def __init__(self, trainer: Trainer, module: AccentModule, corpus: Corpus, config: str = "") -> None:
         self.trainer, self.module, self.corpus, self.config = trainer, module, corpus, config
-        if trainer.max_epochs != 0:
-            raise InputError("These recipes are solved exactly and have no epochs. Leave out --trainer.max_epochs.")
 
-    def fit(self, out: str) -> None:
+    def fit(self, out: str, ckpt_path: str | None = None) -> None:
         """Fit a recipe.
 
         Args:
             out: The folder for model.ckpt.
+            ckpt_path: The checkpoints/last.ckpt of a fine-tuning run, to resume it.
         """
+        epochs = self.trainer.max_epochs
+        if ckpt_path:
+            refuse_unless_resumable(Path(ckpt_path))
+            if not epochs:
+                raise InputError("To resume, also give --trainer.max_epochs.")
+        if epochs:
+            refuse_if_untunable(self.module.classifier)
         rows, folder = self.corpus.read(), self._folder(out, "fit.json", "config.yaml")
         splits.refuse(splits.split_problems(rows))
         rows = [rows[index] for index in splits.in_splits(rows, "train", "validation")]
         splits.refuse(splits.training_problems(rows))
         self.module.prepare = self.module.prepare_to_learn
         with self.corpus.job(rows, [], folder):
+            self.trainer.fit_loop.max_epochs = 0
             self.trainer.fit(self.module, self.corpus)
+            if epochs:
+                self._fine_tune(epochs, ckpt_path)
         outcomes = self.module.extracted[0].outcomes()
         if self.trainer.is_global_zero:
             write_checkpoint(folder / "model.ckpt", self.module.classifier)
@@ -46,6 +57,19 @@ class Jobs:
             write_file(folder / "fit.json", json.dumps(record, indent=2, ensure_ascii=False) + "\n")
             write_file(folder / "config.yaml", self.config)
         self._close("Fitted on", outcomes, folder / "model.ckpt")
+
+    def _fine_tune(self, epochs: int, ckpt_path: str | None) -> None:
+        self.trainer.fit_loop.max_epochs = epochs
+        self.module.to(self.trainer.strategy.root_device)  # a trainer leaves it on the CPU
+        self.module.choices[0] |= self.module.fine_tuning(self.module.extracted[0]).run(self.trainer, ckpt_path)
+        result = self.module.choices[0]["fine_tuning"]
+        if self.trainer.is_global_zero:
+            losses = "from {solved:.4f} to {best:.4f}".format(**result["validation_loss"])
+            print(
+                f"Fine-tuning took the validation loss {losses}, at epoch {result['best_epoch']}."
+                if result["best_epoch"]
+                else "Fine-tuning did not lower the validation loss, so the solved model is kept."
+            )
 
     def predict(self, ckpt_path: str, out: str, media: Sequence[str] = ()) -> None:
         """Classify recordings.
@@ -56,14 +80,7 @@ class Jobs:
             media: Files and folders, in place of a manifest.
         """
         self._restore(ckpt_path)
-        rows, path = self.corpus.read(media), Path(out)
-        if path.is_dir():
-            raise InputError(f"{path} is a folder. Give --out a file name, such as {path / 'predictions.csv'}.")
-        if path.is_file() and path.stat().st_size:
-            with path.open("rb") as file:
-                if not file.read(64).removeprefix(b"\xef\xbb\xbf").startswith(b"id,path,status,predicted"):
-                    raise InputError(f"{path} exists and does not hold predictions. Give --out another name.")
-        self._folder(str(path.parent), path.name)
+        rows, path = self.corpus.read(media), predictions_file(out, self.corpus.manifest)
         with self.corpus.job(rows, None, path.parent):
             self.trainer.predict(self.module, self.corpus, return_predictions=False)
         predictions = self.module.collect()
@@ -126,35 +143,19 @@ class Jobs:
         return self.module.extracted[0]
 
     def _unknown_words(self) -> list[str]:
-        aligner = self.module.aligner
-        return unknown_words(self.module.extracted[0].rows, aligner.dictionary) if aligner.fitted else []
+        return unknown_words(self.module.extracted[0].rows, self.module.aligner)
 
     def _folder(self, out: str, *names: str) -> Path:
-        """Make the output folder before the work starts, and see that no output would replace the manifest."""
-        folder = Path(out)
-        if self.corpus.manifest and Path(self.corpus.manifest).resolve() in [
-            (folder / name).resolve() for name in names
-        ]:
-            raise InputError(f"The results would replace the manifest {self.corpus.manifest}. Give --out another name.")
-        if folder.is_file():
-            raise InputError(f"{folder} is a file. Give --out a folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
+        return output_folder(out, self.corpus.manifest, *names)
 
     def _restore(self, ckpt_path: str) -> None:
         given, restored = self.module.recipe, read_checkpoint(Path(ckpt_path))
         if given is not None and self.trainer.is_global_zero:
-            parts = (given.frontend, restored.frontend), (given.head, restored.head)
-            if any(wanted.describe() != found.describe() for wanted, found in parts):
+            wanted, found = ([(s.frontend.describe(), s.head.describe()) for s in m.streams] for m in (given, restored))
+            if wanted != found:
                 print(f"Using the recipe in {ckpt_path}, which differs from the one given.")
-        self.module.recipe, self.module.aligner = restored, restored.aligner
+        self.module.recipe, self.module.aligner = restored, restored.streams[0].aligner
 
     def _close(self, verb: str, outcomes: Sequence[tuple[Row, object]], written: Path | None) -> None:
-        if not self.trainer.is_global_zero:
-            return
-        if unknown := self._unknown_words():
-            listed = ", ".join(unknown[:20]) + f" and {len(unknown) - 20} more" * (len(unknown) > 20)
-            print(f"Not in the lexicon, so they cast no vote: {listed}")
-        print(summarise(verb, outcomes) + (f"\nWrote {written}" if written else ""))
-        if all(isinstance(outcome, Failure) for _, outcome in outcomes):
-            raise InputError("No recording succeeded.")
+        if self.trainer.is_global_zero:
+            close(verb, outcomes, self._unknown_words(), written)

@@ -8,14 +8,15 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from accent_torch.classifier import Classifier
+from accent_torch.classifier import Classifier, Model
 from accent_torch.errors import InputError
 from accent_torch.evaluation.results import Prediction, summarise
 from accent_torch.evaluation.splits import duplicate_problems, refuse
 from accent_torch.frontends import Aligner, FrontEnd
+from accent_torch.fusion import Fusion
 from accent_torch.heads import Head
 from accent_torch.training.corpus import Corpus, gather
-from accent_torch.training.progress import progress
+from accent_torch.training.tuning import FineTuning, fold_trainer, refuse_if_untunable
 from accent_torch.workspace import Extracted, Workspace
 
 _MAX_ALIGNERS = 5
@@ -32,14 +33,29 @@ class AccentModule(LightningModule):
         frontend: Turns media into features.
         head: Is fitted on the features and gives class scores.
         aligner: Finds the phones of rows that have no alignment.
+        lips_frontend: With `lips_head`, a second recipe to fuse with the first.
+        lips_head: The second recipe's head.
+        learning_rate: Of fine-tuning, which takes place if --trainer.max_epochs is above 0.
     """
 
     def __init__(
-        self, frontend: FrontEnd | None = None, head: Head | None = None, aligner: Aligner | None = None
+        self,
+        frontend: FrontEnd | None = None,
+        head: Head | None = None,
+        aligner: Aligner | None = None,
+        lips_frontend: FrontEnd | None = None,
+        lips_head: Head | None = None,
+        learning_rate: float = 0.05,
     ) -> None:
         super().__init__()
         self.aligner = aligner or Aligner()
-        self.recipe = None if frontend is None or head is None else Classifier(frontend, head, self.aligner)
+        self.recipe: Model | None = None
+        if (lips_frontend is None) != (lips_head is None) or learning_rate <= 0:
+            raise InputError("lips_frontend and lips_head go together, and learning_rate is positive.")
+        if frontend is not None and head is not None:
+            first = Classifier(frontend, head, self.aligner)
+            self.recipe = Fusion(first, Classifier(lips_frontend, lips_head)) if lips_frontend and lips_head else first
+        self.learning_rate = learning_rate
         self.anchor = nn.Parameter(torch.zeros(()))  # DDP refuses a module that has nothing to train
         # What `setup` runs. Fold k works on its result k, counting round.
         self.prepare: Callable[[Workspace], list[Extracted]] = lambda space: [
@@ -53,7 +69,7 @@ class AccentModule(LightningModule):
         self._predictions: dict[int, Prediction] = {}
 
     @property
-    def classifier(self) -> Classifier:
+    def classifier(self) -> Model:
         if self.recipe is None:
             raise InputError("Give a recipe, such as --config phonetic. `accent-torch --help` lists them.")
         return self.recipe
@@ -63,13 +79,13 @@ class AccentModule(LightningModule):
         return cast(Corpus, cast(Any, self.trainer).datamodule)
 
     def setup(self, stage: str) -> None:
-        """Extract the features and, for `fit`, solve the head: the papers' methods have no epochs."""
+        """Extract the features and, for `fit`, solve the head. Any epochs come afterwards, in `FineTuning`."""
         self.choices, self.observations, self._predictions = {}, {}, {}
         self.to(self.trainer.strategy.root_device)  # Lightning does so only after setup
         workspace = self.corpus.workspace(self.trainer)
         self.extracted = self.prepare(workspace)
         if stage == "fit":
-            with progress(self.trainer, "Fitting", 1) as advance:
+            with workspace.progress("Fitting", 1) as advance:
                 self.choices[0] = self.classifier.fit(self.extracted[0], global_seed())
                 advance()
             self.classifier.complete(workspace, self.extracted[0])
@@ -81,7 +97,9 @@ class AccentModule(LightningModule):
         of them scores.
         """
         rows, folds, versions = self.corpus.rows, self.corpus.folds, []
-        automatic = self.classifier.frontend.phones_needed and not all(row.alignment for row in rows)
+        if folds and self.trainer.max_epochs:
+            refuse_if_untunable(self.classifier)
+        automatic = self.classifier.streams[0].frontend.phones_needed and not all(row.alignment for row in rows)
         count = min(len(folds), _MAX_ALIGNERS) if automatic and folds else 1
         for first in range(count):
             sharing = range(first, len(folds), count) if automatic else ()
@@ -93,6 +111,9 @@ class AccentModule(LightningModule):
         refuse(duplicate_problems(usable.rows, usable.contents()))
         return versions
 
+    def fine_tuning(self, corpus: Extracted) -> FineTuning:
+        return FineTuning(self.classifier, corpus, global_seed(), self.learning_rate)
+
     def _step(self, number: int) -> None:
         """Score one fold, after fitting on its training rows if it has any."""
         if number < 0:
@@ -102,6 +123,9 @@ class AccentModule(LightningModule):
         learnt, unseen = None if training is None else extracted.take(training), extracted.take(scored)
         if learnt is not None:
             self.choices[number] = self.classifier.fit(learnt, global_seed())
+            if self.trainer.max_epochs:
+                with torch.enable_grad():
+                    self.choices[number] |= self.fine_tuning(learnt).run(fold_trainer(self.trainer))
         self._predictions.update(zip(scored, self.classifier.score(unseen), strict=True))
         self.observations[number] = self.observe(learnt, unseen)
 

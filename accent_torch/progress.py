@@ -1,20 +1,18 @@
-"""Progress bars, on standard error and on the first rank only."""
+"""Progress bars on standard error, for work that happens outside Lightning's own loops."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from lightning.pytorch import Trainer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 
 @contextmanager
-def progress(trainer: Trainer, description: str, total: int) -> Iterator[Callable[[], None]]:
-    """Give a function to call after each unit of work that happens outside Lightning's own loops."""
+def progress(description: str, total: int, hidden: bool = False) -> Iterator[Callable[[], None]]:
+    """Give a function to call after each unit of work."""
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TimeRemainingColumn()
-    hidden = trainer.progress_bar_callback is None or not trainer.is_global_zero
     with Progress(description, *columns, console=Console(stderr=True), disable=hidden, refresh_per_second=4) as bar:
         started = time.monotonic()
         yield partial(bar.advance, bar.add_task(description, total=total))

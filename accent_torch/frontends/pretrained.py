@@ -1,0 +1,154 @@
+"""The lower layers of a pretrained Whisper or wav2vec2-family encoder, built from plain settings and tensors."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from accent_torch.data.digests import Digests
+from accent_torch.data.store import digest_of
+from accent_torch.errors import InputError
+from accent_torch.ops.products import linear
+
+RATE, HOP = 16_000, 320
+_FAMILIES = "whisper wav2vec2 wav2vec2-conformer hubert wavlm data2vec-audio unispeech unispeech-sat".split()
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+
+
+def model_folder(name: str, option: str, weights: Sequence[str] = _WEIGHTS[:1]) -> Path:
+    """A local folder, or a download from the Hugging Face hub of settings and the first kind of weights it has."""
+    if Path(name).is_dir():
+        return Path(name)
+    from huggingface_hub import snapshot_download
+
+    try:
+        for pattern in weights:
+            folder = Path(
+                snapshot_download(name, allow_patterns=["*.json", "*.txt", pattern], ignore_patterns="*fp32*")
+            )
+            if any(folder.glob(pattern)):
+                break
+    except Exception as error:
+        raise InputError(
+            f'The model "{name}" is not a folder, and could not be fetched from the Hugging Face hub '
+            f"({type(error).__name__}). Give {option} a folder that holds it."
+        ) from None
+    return folder
+
+
+class ModelFiles:
+    """A model as it is published."""
+
+    def __init__(self, name: str) -> None:
+        folder = model_folder(name, "--model.frontend.model", _WEIGHTS)
+        self.files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
+        try:
+            config = json.loads((folder / "config.json").read_bytes())
+            extractor = folder / "preprocessor_config.json"
+            standardise = not extractor.exists() or json.loads(extractor.read_bytes()).get("do_normalize", True)
+        except (OSError, ValueError):
+            raise InputError(f"{name}: its config.json is missing or damaged.") from None
+        if config.get("model_type") not in _FAMILIES or not self.files:
+            raise InputError(f"{name}: no weights of one of these kinds of model: {', '.join(_FAMILIES)}.")
+        self.settings = {"config": config, "standardise": standardise}
+        self.settings["digest"] = digest_of([self.settings, [Digests().of(file) for file in self.files]])
+
+    def tensors(self) -> dict[str, Tensor]:
+        load_pickled = partial(torch.load, map_location="cpu", weights_only=True)
+        tensors: dict[str, Tensor] = {}
+        for file in self.files:
+            try:
+                tensors |= safetensors.torch.load_file(file) if file.suffix == ".safetensors" else load_pickled(file)
+            except Exception:
+                raise InputError(f"{file}: damaged, or it holds more than tensors.") from None
+        return tensors
+
+
+def layer_count(settings: Mapping[str, Any]) -> int:
+    config = settings["config"]
+    return int(config.get("encoder_layers") or config["num_hidden_layers"])
+
+
+def up_to(depth: int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors of the encoder's first `depth` layers, and of what comes before them."""
+
+    def needed(name: str) -> bool:
+        layer = re.search(r"encoder\.layers\.(\d+)\.", name)
+        return int(layer[1]) < depth if layer else not re.search(r"decoder\.|proj_out|lm_head|quantizer", name)
+
+    return {name: tensor for name, tensor in tensors.items() if needed(name)}
+
+
+class Network(nn.Module):
+    def __init__(self, settings: Mapping[str, Any], tensors: Mapping[str, Tensor], depth: int) -> None:
+        import transformers
+        from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+        super().__init__()
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        given, tensors = settings["config"], up_to(depth, tensors)
+        if given["model_type"] not in _FAMILIES:
+            raise InputError(f'"{given["model_type"]}" is not a known kind of speech encoder.')
+        # Only the architecture's own settings pass. Some of the general ones would have transformers fetch code.
+        blank = transformers.AutoConfig.for_model(given["model_type"])
+        own = blank.to_dict().keys() - transformers.PreTrainedConfig().to_dict().keys()
+        config = type(blank)(**{name: value for name, value in given.items() if name in own and name[0] != "_"})
+        config.num_hidden_layers, self.depth = depth, depth
+        self.whisper, self.standardise = given["model_type"] == "whisper", settings["standardise"]
+        if self.whisper:
+            tensors = {name.partition("encoder.")[2]: tensor for name, tensor in tensors.items()}
+            filters = transformers.WhisperFeatureExtractor(config.num_mel_bins).mel_filters
+            self.register_buffer("filters", torch.from_numpy(filters.T).float())
+        kind = WhisperEncoder if self.whisper else transformers.MODEL_MAPPING[type(config)]
+        self.model, loading = kind.from_pretrained(
+            None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
+        )
+        if missing := [name for name in loading["missing_keys"] if "masked_spec" not in name]:
+            raise InputError(f"The speech encoder's weights are incomplete: they lack {missing[0]}.")
+        for module in self.model.modules():
+            if isinstance(module, nn.Linear):
+                module.forward = partial(_linear_layer, module)  # type: ignore[method-assign]
+        self.eval().requires_grad_(False)
+
+    def forward(self, waveforms: Float[Tensor, "window sample"]) -> list[Float[Tensor, "window frame dim"]]:
+        """Each layer's output, with a frame every `HOP` samples."""
+        return self._whisper(waveforms) if self.whisper else self._wav2vec2(waveforms)
+
+    def _whisper(self, waveforms: Tensor) -> list[Tensor]:
+        """Whisper's own forward pass insists on 30 s."""
+        window = torch.hann_window(400, device=waveforms.device)
+        spectra = torch.view_as_real(torch.stft(waveforms, 400, 160, window=window, return_complex=True)[..., :-1])
+        mels = (self.get_buffer("filters") @ spectra.square().sum(-1)).clamp(min=1e-10).log10()
+        mels = mels.maximum(mels.amax((1, 2), keepdim=True) - 8) / 4 + 1
+        frames = F.gelu(self.model.conv2(F.gelu(self.model.conv1(mels)))).mT.contiguous()
+        outputs = [frames + self.model.embed_positions.weight[: frames.shape[1]]]
+        for layer in self.model.layers:
+            outputs.append(layer(outputs[-1], None))
+        return outputs[1:]
+
+    def _wav2vec2(self, waveforms: Tensor) -> list[Tensor]:
+        outputs: list[Tensor] = []
+
+        def keep(module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+            outputs.append(output if isinstance(output, Tensor) else output[0])
+
+        hooks = [layer.register_forward_hook(keep) for layer in self.model.encoder.layers]
+        try:
+            self.model(F.layer_norm(waveforms, waveforms.shape[1:], eps=1e-7) if self.standardise else waveforms)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return outputs
+
+
+def _linear_layer(layer: nn.Linear, rows: Tensor) -> Tensor:
+    return linear(rows, layer.weight, layer.bias)

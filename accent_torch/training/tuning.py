@@ -1,0 +1,124 @@
+"""Fine-tuning a solved model by gradient, as a Lightning job."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector
+from torch.utils.data import DataLoader
+
+from accent_torch.classifier import Model
+from accent_torch.episodes import Episodes
+from accent_torch.errors import InputError
+from accent_torch.workspace import Extracted
+
+MONITOR = "val/loss"
+_STEPS_PER_EPOCH = 5
+_EPISODES_PER_STEP = 4
+_LEAST_GAIN = 1e-4
+
+
+def early_stopping() -> EarlyStopping:
+    return EarlyStopping(MONITOR, _LEAST_GAIN, patience=5)
+
+
+def refuse_if_untunable(model: Model) -> None:
+    if not any(stream.head.knobs for stream in model.streams):
+        raise InputError("This recipe is solved exactly and has nothing to fine-tune. Leave out --trainer.max_epochs.")
+
+
+class FineTuning(LightningModule):
+    """The ranks share out each step's episodes, so up to four of them give the result that one would."""
+
+    best: Tensor  # the parameters after the best epoch
+    record: Tensor  # the validation loss of the solved model, the best loss, and the epochs that it took
+
+    def __init__(self, model: Model, corpus: Extracted, seed: int, learning_rate: float) -> None:
+        super().__init__()
+        pairs = zip(model.streams, corpus.streams, strict=True)
+        self._episodes = [Episodes(stream, part, seed) for stream, part in pairs if stream.head.knobs]
+        self.streams, self.learning_rate, self._solved = nn.ModuleList(self._episodes), learning_rate, (model, corpus)
+        self.register_buffer("best", parameters_to_vector(self.parameters()).detach())
+        loss = self._validation_loss()
+        self.register_buffer("record", torch.stack([loss, loss, 0 * loss]))
+
+    def _validation_loss(self) -> Tensor:
+        return torch.stack([episodes.validation_loss() for episodes in self._episodes]).sum()
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return _counting(_STEPS_PER_EPOCH)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return _counting(1)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), self.learning_rate)
+
+    def training_step(self, number: int) -> Tensor:
+        step, ranks = self.current_epoch * _STEPS_PER_EPOCH + number, self.trainer.world_size
+        count = max(_EPISODES_PER_STEP, ranks)
+        own = range(self.global_rank, count, ranks)
+        losses = [episodes.training_loss(step, episode, count) for episodes in self._episodes for episode in own]
+        # DDP averages the ranks' gradients, and wants one for every parameter.
+        loss = ranks * torch.stack(losses).sum() + 0 * parameters_to_vector(self.parameters()).sum()
+        self.log("train/loss", loss, prog_bar=True, on_step=False, on_epoch=True, batch_size=1, sync_dist=ranks > 1)
+        return loss
+
+    def validation_step(self, number: int) -> None:
+        loss = self._validation_loss()
+        self.log(MONITOR, loss, prog_bar=True, batch_size=1, sync_dist=self.trainer.world_size > 1)
+        if loss < self.record[1] - _LEAST_GAIN and not self.trainer.sanity_checking:
+            self.best = parameters_to_vector(self.parameters()).detach()
+            self.record[1], self.record[2] = loss, self.current_epoch + 1
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["fine_tuning"] = [episodes.identity() for episodes in self._episodes]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoint.get("fine_tuning") != [episodes.identity() for episodes in self._episodes]:
+            raise InputError("That checkpoint is from fine-tuning with another recipe, corpus or seed.")
+
+    def run(self, trainer: Trainer, ckpt_path: str | None = None) -> dict[str, Any]:
+        """Train, and give the model the best epoch's knobs if they beat the solved ones."""
+        trainer.fit(self, ckpt_path=ckpt_path, weights_only=True)
+        (model, corpus), (solved, best, epoch) = self._solved, self.record.tolist()
+        result = {"validation_loss": {"solved": solved, "best": best}, "best_epoch": int(epoch)}
+        if epoch:
+            self.to(trainer.strategy.root_device)  # a trainer leaves it on the CPU
+            with torch.no_grad():
+                parameters = list(self.parameters())
+                for parameter, values in zip(parameters, self.best.split([p.numel() for p in parameters]), strict=True):
+                    parameter.copy_(values.view_as(parameter))
+            for episodes in self._episodes:
+                episodes.adopt()
+            return {"fine_tuning": result} | model.combine(corpus)
+        return {"fine_tuning": result}
+
+
+def fold_trainer(outer: Trainer) -> Trainer:
+    """A silent trainer on this rank's device alone, for one fold of an evaluation."""
+    device = outer.strategy.root_device
+    given = outer.early_stopping_callback
+    stopping = EarlyStopping(MONITOR, abs(given.min_delta), given.patience) if given else early_stopping()
+    return Trainer(
+        accelerator=device.type,
+        devices=1 if device.index is None else [device.index],
+        plugins=[LightningEnvironment()],
+        callbacks=[stopping],
+        max_epochs=outer.max_epochs,
+        gradient_clip_val=outer.gradient_clip_val,
+        num_sanity_val_steps=0,
+        inference_mode=False,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
+def _counting(count: int) -> DataLoader[Any]:
+    numbers: Any = list(range(count))
+    return DataLoader(numbers, batch_size=None)

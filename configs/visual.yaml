@@ -1,0 +1,8 @@
+# our best from lips: soft words of two descriptors and the lips' shape, in time order
+model:
+  frontend:
+    class_path: accent_torch.frontends.MouthFeatures
+    init_args:
+      frame_rate: 25
+  head:
+    class_path: accent_torch.heads.SoftWords
