@@ -1,4 +1,4 @@
-# our best from lips: soft words of two descriptors and the lips' shape, in time order
+# our best from lips: soft words of the mouth's look, shape and motion, in time order
 model:
   frontend:
     class_path: accent_torch.frontends.MouthFeatures

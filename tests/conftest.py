@@ -32,3 +32,9 @@ def real_data():
 def corpus(tmp_path_factory):
     """The manifest of a synthetic corpus of 12 speakers. Tests must not change its files."""
     return write_corpus(tmp_path_factory.mktemp("corpus"), speakers=12)
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """For the features of `corpus`, so that they are extracted once."""
+    return tmp_path_factory.mktemp("store")

@@ -17,11 +17,6 @@ from accent_torch.data.manifest import read_manifest
 
 
 @pytest.fixture(scope="module")
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("store")
-
-
-@pytest.fixture(scope="module")
 def model(corpus, store, tmp_path_factory):
     out = tmp_path_factory.mktemp("model")
     assert run("fit", config="phonetic", data_manifest=corpus, data_store=store, out=out) == 0

@@ -21,6 +21,7 @@ from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import part_means, stack_neighbours, subtract_mean
 from accent_torch.ragged import Ragged
 
+Descriptor = Literal["dct", "dwt", "lbp", "hog", "still-dct", "still-dwt", "lips"]
 _STEPS = ("scaling", "soft assignment", "time order", "lip shape")
 _FRAMES_PER_WORD = 8
 
@@ -29,7 +30,8 @@ class SoftWords(HistogramSVM):
     """Starts with every step and descriptor, and drops each one that held-back speakers do clearly better without.
 
     Args:
-        descriptors: Each gets a vocabulary of its own. `lips` is the 16 pose-free lip points.
+        descriptors: Each gets a vocabulary of its own. `lips` is the 16 pose-free lip points, and the `still` ones
+            describe the mouth itself where the others describe its change.
         radius: Frames stacked on either side of each frame.
         words: The size of each vocabulary, if the training clips have eight frames for every word.
         softness: A frame is shared among the words within about this many times the usual squared distance to the
@@ -52,7 +54,7 @@ class SoftWords(HistogramSVM):
 
     def __init__(
         self,
-        descriptors: Sequence[Literal["dct", "dwt", "lbp", "hog", "lips"]] = ("dct", "dwt", "lips"),
+        descriptors: Sequence[Descriptor] = ("dct", "dwt", "still-dct", "still-dwt", "lips"),
         radius: int = 1,
         words: int = 128,
         softness: float = 0.5,
@@ -70,10 +72,12 @@ class SoftWords(HistogramSVM):
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys([*self.descriptors, "lips"]))
+        return list(dict.fromkeys([*(name.removeprefix("still-") for name in self.descriptors), "lips"]))
 
     def _dynamic(self, descriptor: str, scaling: bool, batch: Batch) -> Ragged:
-        frames = subtract_mean(batch[descriptor])
+        frames = batch[descriptor.removeprefix("still-")]
+        # DCT and DWT are linear, so those of the differences add up to that of the picture, but for a constant.
+        frames = subtract_mean(frames.cumsum() if descriptor.startswith("still-") else frames)
         if scaling:
             power = frames.with_values(frames.values.square().mean(1, keepdim=True)).mean()
             frames = frames.with_values(frames.values / power.sqrt().clamp(min=1e-9)[frames.owners])
@@ -141,7 +145,7 @@ class SoftWords(HistogramSVM):
             fewer = kept.index_fill(0, labels.new_tensor(index), False)
             if fewer[len(_STEPS) :].any():
                 gains = losses - adopt(fewer)
-                if gains.mean() > gains.std(correction=0) / len(gains) ** 0.5:
+                if gains.mean() > 2 * gains.std(correction=0) / len(gains) ** 0.5:
                     kept, losses = fewer, losses - gains
         adopt(kept)
         self.solve(batches, targets, seed)
