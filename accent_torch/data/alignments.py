@@ -119,7 +119,9 @@ def _mlf(path: Path, lines: Lines) -> dict[str, list[Interval]]:
 
 def _textgrid(path: Path, text: str) -> dict[str, list[Interval]]:
     """Praat reads both its long and its short form as a stream of strings and free-standing numbers."""
-    tokens = re.finditer(r'"((?:[^"]|"")*+)"|(?<![^\s=])([-+]?\.?\d[\d.,eE+-]*+)(?!\S)|![^\n]*', text)
+    tokens = re.finditer(
+        r'(?=["!\d.+-])(?:"((?:[^"]++|"")*+)"|(?<![^\s=])([-+]?\.?\d[\d.,eE+-]*+)(?!\S)|![^\n]*)', text
+    )
     stream = (token for token in tokens if token.lastindex)
     position = 0
 

@@ -45,29 +45,38 @@ def read_audio(path: Path, rate: int, start: float = 0.0, end: float | None = No
 def _resampled(container: InputContainer, rate: int, start: float, end: float) -> Iterator[tuple[int, Samples]]:
     """Blocks with the index of their first sample. A jump in time or a change of format starts a new resampler."""
     resampler, shape, position, expected = None, None, 0, 0.0
+    waiting = av.AudioFifo()  # a call of the resampler costs more than its work on one small frame
 
-    def drain(frame: av.AudioFrame | None) -> Iterator[tuple[int, Samples]]:
+    def drain(to_the_end: bool) -> Iterator[tuple[int, Samples]]:
         nonlocal position
-        blocks: list[av.AudioFrame] = resampler.resample(frame) if resampler else []
+        blocks: list[av.AudioFrame] = []
+        if resampler and (frame := waiting.read()):
+            frame.pts = None
+            blocks += resampler.resample(frame)
+        if resampler and to_the_end:
+            blocks += resampler.resample(None)
         for block in blocks:
             yield position, block.to_ndarray().mean(0, dtype=np.float32)
             position += block.samples
 
     stream, repair = audio_stream(container), SlipRepair()
+    may_slip = stream.codec_context and stream.codec_context.name == "pcm_s16le" and stream.channels == 1
     for seconds, frame in timed_frames(container, stream, start):
         if seconds > end:
             break
-        if stream.codec_context.name == "pcm_s16le" and stream.channels == 1:
+        if may_slip:
             samples = np.frombuffer(frame.planes[0], np.int16, frame.samples)
             samples[:] = repair(samples)
         if shape != (now := (frame.sample_rate, frame.format.name, frame.layout.name)) or seconds > expected + 0.05:
-            yield from drain(None)
-            resampler, shape = av.AudioResampler("fltp", rate=rate, frame_size=_BLOCK), now
+            yield from drain(to_the_end=True)
+            resampler, waiting, shape = av.AudioResampler("fltp", rate=rate, frame_size=_BLOCK), av.AudioFifo(), now
             position, expected = round(seconds * rate), seconds
         expected += frame.samples / frame.sample_rate
         frame.pts = None
-        yield from drain(frame)
-    yield from drain(None)
+        waiting.write(frame)
+        if waiting.samples >= _BLOCK:
+            yield from drain(to_the_end=False)
+    yield from drain(to_the_end=True)
 
 
 class Tape:

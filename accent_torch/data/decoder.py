@@ -68,6 +68,8 @@ class Decoder:
 def _start() -> subprocess.Popen[bytes]:
     # -P keeps the working folder, which may be someone's corpus, off the module path.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    # Without these, glibc gives each piece's memory back to the system, and the next piece faults it in again.
+    environment = {"MALLOC_TRIM_THRESHOLD_": str(64 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)} | environment
     return subprocess.Popen(
         [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
         stdin=subprocess.PIPE,
@@ -80,6 +82,11 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not mix with the replies
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):  # the user's allowance may be spent
+            fcntl.fcntl(replies, fcntl.F_SETPIPE_SZ, 1 << 20)  # the usual 64 kB take seven turns for one small frame
     with suppress(EOFError, BrokenPipeError):
         while True:
             for message in _messages(*pickle.load(sys.stdin.buffer)):

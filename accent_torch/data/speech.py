@@ -29,8 +29,8 @@ class SpeechPiece(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """An estimate of the memory needed to process it, most of it spectra of overlapping windows."""
-        return 50 * self.samples.nbytes
+        """An estimate of the memory needed to process it, most of it overlapping windows."""
+        return 16 * self.samples.nbytes
 
     @property
     def kind(self) -> object:

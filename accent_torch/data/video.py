@@ -40,8 +40,8 @@ class VideoPiece(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """An estimate of the memory needed to process it: planes as floats, and the warp's intermediate maps."""
-        return 6 * (self.luma.nbytes + self.chroma.nbytes) + len(self.luma) * (1 << 20)
+        """An estimate of the memory needed to process it: the planes, their copy in the batch, and the ROIs."""
+        return 2 * (self.luma.nbytes + self.chroma.nbytes) + len(self.luma) * (1 << 16)
 
     @property
     def kind(self) -> object:

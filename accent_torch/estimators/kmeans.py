@@ -5,10 +5,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from accent_torch.ops.chunks import in_chunks, joined
 from accent_torch.ops.precision import full_precision
+
+_POINTS_PER_CENTRE = 128  # of the largest size, in the sample on which starts compete
+_GROWTH = 4
+_MIN_GAIN = 2e-5
 
 
 class Clustering(NamedTuple):
@@ -18,24 +24,27 @@ class Clustering(NamedTuple):
     steps: int
 
 
-def _chunks(points: Tensor, width: int) -> tuple[Tensor, ...]:
-    """Split points so that their distances to `width` centres stay in the cache, or fill a GPU."""
-    return points.split(max(1, (1 << 27 if points.is_cuda else 1 << 20) // width))
-
-
 def nearest(points: Float[Tensor, "point dim"], vocabularies: Sequence[Tensor]) -> Int[Tensor, "point vocabulary"]:
     """Each point's closest centre in each (size, dim) vocabulary, from one matrix product."""
-    centres = torch.cat(list(vocabularies))
-    half_norms = centres.square().sum(1) / 2
+    centres = torch.cat(list(vocabularies)).detach()
+    half_norms = centres.square().sum(1, keepdim=True) / 2
     sizes, repeats = torch.tensor([len(v) for v in vocabularies], device="cpu").unique_consecutive(return_counts=True)
-    widths, found = (sizes * repeats).tolist(), []
-    for chunk in _chunks(points, len(centres)):
-        distances = torch.addmm(half_norms, chunk, centres.T, alpha=-1).split(widths, 1)
-        parts = [
-            part.unflatten(1, (-1, size)).min(2).indices for part, size in zip(distances, sizes.tolist(), strict=True)
-        ]
-        found.append(torch.cat(parts, 1))
-    return torch.cat(found)
+    groups = list(zip(repeats.tolist(), sizes.tolist(), strict=True))
+
+    def closest(chunk: Tensor) -> Tensor:
+        distances = torch.addmm(half_norms, centres, chunk.T, alpha=-1).split([count * size for count, size in groups])
+        return torch.cat([_argmin(part.unflatten(0, group)) for part, group in zip(distances, groups, strict=True)]).T
+
+    return joined(closest, points.detach(), size=max(128, (1 << 18) // len(centres)))
+
+
+def _argmin(distances: Float[Tensor, "vocabulary centre point"]) -> Int[Tensor, "vocabulary point"]:
+    """Overwrites its input. On a CPU `argmin` is not vectorised, and takes longer than the matrix product."""
+    if distances.is_cuda:
+        return distances.argmin(1)
+    size = distances.shape[1]
+    countdown = torch.arange(size - 1, -1, -1, dtype=distances.dtype, device=distances.device)[:, None]
+    return size - 1 - distances.eq_(distances.amin(1, keepdim=True)).mul_(countdown).amax(1).long()
 
 
 def plus_plus(points: Float[Tensor, "point dim"], size: int, starts: int, seed: int) -> Float[Tensor, "start size dim"]:
@@ -65,47 +74,61 @@ def plus_plus(points: Float[Tensor, "point dim"], size: int, starts: int, seed: 
 
 @full_precision()
 def lloyd(
-    points: Float[Tensor, "point dim"], seeds: Sequence[Tensor], max_steps: int = 300, tolerance: float = 1e-4
+    points: Float[Tensor, "point dim"],
+    seeds: Sequence[Tensor],
+    max_steps: int = 300,
+    tolerance: float = 1e-4,
+    min_gain: float = 0.0,
 ) -> list[Clustering]:
     """Run Lloyd's algorithm from every (size, dim) set of seeds together. An empty cluster keeps its centre.
 
-    A run stops once its centres move, in sum of squares, by less than `tolerance` times the mean feature variance.
+    A run stops once its centres move, in sum of squares, by less than `tolerance` times the mean feature variance,
+    or once moving them takes less than `min_gain` of the points' scatter off the inertia.
     """
     device, sizes = points.device, [len(run) for run in seeds]
     centres = torch.cat(list(seeds))
     views = centres.split(sizes)
     runs = torch.repeat_interleave(torch.tensor(sizes, device=device))
     offsets = torch.searchsorted(runs, torch.arange(len(sizes), device=device))
-    threshold = tolerance * points.var(0, correction=0).mean()
+    squares = torch.stack(in_chunks(lambda part: part.square().sum(dtype=torch.float64), points, size=1024)).sum()
+    scatter = squares - len(points) * points.mean(0).double().square().sum()
     # The extra last cluster holds every point at first. After that, only points that change cluster update the sums.
     sums = points.new_zeros(len(centres) + 1, points.shape[1], dtype=torch.float64)
     counts = torch.zeros(len(sums), dtype=torch.long, device=device)
     clusters = torch.full((len(points), len(sizes)), len(centres), device=device)
 
+    def moves(rows: Tensor, old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+        """What each cluster's sum and count gain."""
+        moved = (old != new).nonzero().unbind(1)
+        gained, lost = (side[moved].bincount(minlength=len(sums)) for side in (new, old))
+        order, ends = torch.cat([new[moved], old[moved]]).argsort(stable=True), (gained + lost).cumsum(0)
+        members, signs = moved[0].repeat(2)[order], 1 - 2 * (order >= len(moved[0])).to(rows.dtype)
+        return F.embedding_bag(members, rows, ends - gained - lost, mode="sum", per_sample_weights=signs), gained - lost
+
     def reassign(active: Tensor) -> None:
         old = clusters[:, active]
         new = nearest(points, [views[run] for run in active.tolist()]) + offsets[active]
         clusters[:, active] = new
-        for moved in _chunks((old != new).nonzero(), points.shape[1]):
-            rows, left, joined = points[moved[:, 0]].double(), old[moved.unbind(1)], new[moved.unbind(1)]
-            sums.index_add_(0, joined, rows).index_add_(0, left, rows, alpha=-1)
-            counts.add_(joined.bincount(minlength=len(sums)) - left.bincount(minlength=len(sums)))
+        for part in in_chunks(moves, points, old, new, size=1 << 14):
+            sums.add_(part[0])
+            counts.add_(part[1])
 
     everything = active = torch.arange(len(sizes), device=device)
     steps = torch.zeros_like(active)
     for _ in range(max_steps):
         reassign(active)
         means = torch.where(counts[:-1, None] > 0, (sums / counts[:, None])[:-1].to(points.dtype), centres)
-        shift = points.new_zeros(len(sizes)).index_add_(0, runs, (means - centres).square().sum(1))
+        moved = (means - centres).square().sum(1)
+        shift, gain = (moved.new_zeros(len(sizes)).index_add_(0, runs, part) for part in (moved, moved * counts[:-1]))
         centres.copy_(means)
         steps[active] += 1
-        active = active[shift[active] > threshold]
+        active = active[((shift > tolerance * scatter / points.numel()) & (gain > min_gain * scatter))[active]]
         if not len(active):
             break
     reassign(everything)
     exact = centres.double()
     saved = (2 * sums[:-1] * exact - counts[:-1, None] * exact.square()).sum(1)
-    inertia = points.square().sum(dtype=torch.float64) - saved.new_zeros(len(sizes)).index_add_(0, runs, saved)
+    inertia = squares - saved.new_zeros(len(sizes)).index_add_(0, runs, saved)
     converged = ~torch.isin(everything, active)
     return [Clustering(*run) for run in zip(views, inertia.tolist(), converged.tolist(), steps.tolist(), strict=True)]
 
@@ -114,12 +137,27 @@ def lloyd(
 def kmeans(
     points: Float[Tensor, "point dim"], sizes: Sequence[int], starts: int = 5, seed: int = 0
 ) -> list[Clustering]:
-    """For each size, the best of `starts` runs from k-means++ seeds."""
+    """For each size, the best of `starts` runs from k-means++ seeds.
+
+    With many points, the starts compete on a random sample, and are judged on one four times as large. Each size's
+    winner goes on through ever larger samples to all the points, where by then it needs few steps.
+    """
     if len(points) < max(sizes):
         raise ValueError(f"{max(sizes)} clusters need as many points, but there are {len(points)}")
     mean = points.mean(0)  # distances from a matrix product lose precision far from the origin
-    centred = points - mean
-    seeds = plus_plus(centred, max(sizes), starts, seed)
-    runs = lloyd(centred, [start[:size] for size in sizes for start in seeds])
+    counts = [len(points)]
+    while counts[0] >= 2 * (least := _POINTS_PER_CENTRE * max(*sizes, 256)):
+        counts.insert(0, max(counts[0] // _GROWTH, least))
+    if len(counts) == 1:
+        centred, min_gain = points - mean, 0.0
+    else:
+        order = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed), device="cpu")
+        centred, min_gain = points.index_select(0, order.to(points.device)).sub_(mean), _MIN_GAIN
+    seeds = plus_plus(centred[: counts[0]], max(sizes), starts, seed)
+    runs = lloyd(centred[: counts[0]], [start[:size] for size in sizes for start in seeds], min_gain=min_gain)
+    if len(counts) > 1:
+        runs = lloyd(centred[: _GROWTH * counts[0]], [run.centres for run in runs], max_steps=0)
     best = [min(runs[first : first + starts], key=lambda run: run.inertia) for first in range(0, len(runs), starts)]
+    for count in counts[1:]:
+        best = lloyd(centred[:count], [run.centres for run in best], min_gain=min_gain)
     return [run._replace(centres=run.centres + mean) for run in best]

@@ -3,6 +3,8 @@
 A box is (centre x, centre y, side, angle) in pixels and radians; NaN means no face.
 """
 
+import math
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from jaxtyping import Float, Int, UInt8
 from torch import Tensor, nn
 
 from accent_torch.frontends.tflite import TFLiteNetwork
+from accent_torch.ops.chunks import joined
 from accent_torch.ops.warp import box_axes, box_map, sample
 
 MAX_FACES = 4
@@ -21,21 +24,25 @@ class Frames(NamedTuple):
     luma: UInt8[Tensor, "frame height width"]
     chroma: UInt8[Tensor, "frame 2 half_height half_width"]
 
-    def take(self, index: Tensor | slice) -> "Frames":
-        return Frames(self.luma[index], self.chroma[index])
+    def take(self, index: Int[Tensor, " frame"]) -> "Frames":
+        return Frames(self.luma.index_select(0, index), self.chroma.index_select(0, index))
 
 
-def _rgb(luma: Float[Tensor, "frame 1 h w"], chroma: Float[Tensor, "frame 2 h w"]) -> Float[Tensor, "frame 3 h w"]:
-    """Limited-range BT.601 to RGB between 0 and 1."""
-    y, (u, v) = (luma[:, 0] - 16) / 219, ((chroma - 128) / 224).unbind(1)
-    channels = y.add(v, alpha=1.402), y.add(u, alpha=-0.344136).add_(v, alpha=-0.714136), y.add(u, alpha=1.772)
-    return torch.stack(channels, -1).clamp_(0, 1).permute(0, 3, 1, 2)
+def _rgb(luma: Float[Tensor, "frame 1 h w"], chroma: Float[Tensor, "frame 2 _ _"]) -> Float[Tensor, "frame 3 h w"]:
+    """Limited-range BT.601 to RGB between 0 and 1. The chroma has the luma's resolution, or half of it.
 
-
-def _run(network: nn.Module, images: Tensor) -> list[Tensor]:
-    """On a CPU, a few images at a time, which keeps the activations in the cache."""
-    results = [network(part) for part in images.split(1024 if images.is_cuda else 8)]
-    return [torch.cat(parts).float() for parts in zip(*results, strict=True)]
+    Matrix products on runs of a few pixels also interleave the channels, which a copy would take longer to do.
+    """
+    run, repeat = math.gcd(luma.shape[3], 8), luma.shape[3] // chroma.shape[3]
+    weights = luma.new_tensor([[0, -0.344136, 1.772] * repeat, [1.402, -0.714136, 0] * repeat]) / 224
+    offset = (-128 * weights.sum(0) - 16 / 219).repeat(run // repeat)
+    blue, red = (torch.block_diag(*[row] * (run // repeat)) for row in weights)
+    colour = torch.addmm(offset, chroma[:, 0].reshape(-1, len(blue)), blue).addmm_(
+        chroma[:, 1].reshape(-1, len(red)), red
+    )
+    grey = luma.reshape(-1, run) @ torch.block_diag(*[luma.new_full((3,), 1 / 219)] * run)
+    rows = grey.view(-1, repeat, 3 * luma.shape[3]).add_(colour.view(-1, 1, 3 * luma.shape[3]))
+    return rows.clamp_(0, 1).view(len(luma), *luma.shape[2:], 3).permute(0, 3, 1, 2)
 
 
 class FaceDetector(nn.Module):
@@ -52,19 +59,22 @@ class FaceDetector(nn.Module):
         ]
         self.register_buffer("anchors", torch.cat(grids))
 
-    def forward(self, frames: Frames, zoom: int) -> Float[Tensor, "frame face 4"]:
+    def forward(self, frames: Frames, index: Int[Tensor, " frame"], zoom: int) -> Float[Tensor, "frame face 4"]:
+        """The boxes of the faces in `frames[index]`."""
+        return joined(lambda part: self._boxes(frames.take(part), zoom), index, size=8 if zoom == 1 else 1)
+
+    def _boxes(self, frames: Frames, zoom: int) -> Tensor:
         height, width = frames.luma.shape[1:]
         scale = 128 * zoom / max(height, width)
         size = max(1, round(height * scale)), max(1, round(width * scale))
         images = _rgb(
-            F.adaptive_avg_pool2d(frames.luma[:, None].float(), size),
-            F.adaptive_avg_pool2d(frames.chroma.float(), size),
+            *(F.adaptive_avg_pool2d(planes.float(), size) for planes in (frames.luma[:, None], frames.chroma))
         )
         down, across = (max(128 - side, -side % 64) for side in size)
         images = F.pad(images, (across // 2, across - across // 2, down // 2, down - down // 2))
         tiles = images.unfold(2, 128, 64).unfold(3, 128, 64).permute(0, 2, 3, 1, 4, 5)
         corners = torch.cartesian_prod(*(torch.arange(n, device=images.device) * 64 for n in tiles.shape[1:3])).flip(1)
-        regressions, logits = _run(self.network, tiles.flatten(0, 2) * 2 - 1)
+        regressions, logits = self.network(tiles.flatten(0, 2).flip(2, 3) * 2 - 1)
 
         logits, best = logits.view(len(images), -1).topk(64)
         centre, extent, right_eye, left_eye = (
@@ -99,21 +109,18 @@ class FaceMesh(nn.Module):
         self, frames: Frames, index: Int[Tensor, " box"], boxes: Float[Tensor, "box 4"]
     ) -> Float[Tensor, "box 468 3"]:
         """The points of the face in each box of `frames[index]`, with depth in pixels too. NaN if it holds none."""
-        size = 1024 if boxes.is_cuda else 8
-        parts = [
-            self._points(frames.take(i), b) for i, b in zip(index.split(size), boxes.split(size), strict=True) if len(i)
-        ]
-        return torch.cat(parts) if parts else boxes.new_empty(0, 468, 3)
+        return (
+            joined(partial(self._points, frames), index, boxes, size=16) if len(index) else boxes.new_empty(0, 468, 3)
+        )
 
-    def _points(self, frames: Frames, boxes: Tensor) -> Tensor:
-        step = boxes[:, 2] / 192
-        luma = sample(frames.luma[:, None], box_map(boxes, 192), step)
+    def _points(self, frames: Frames, index: Tensor, boxes: Tensor) -> Tensor:
+        step, upside_down = boxes[:, 2] / 192, boxes * boxes.new_tensor([1, 1, -1, 1])
+        luma = sample(frames.luma[:, None], box_map(upside_down, 192), step, index)
         # Colour has half the resolution to begin with.
-        chroma = sample(frames.chroma, (box_map(boxes, 96) - 0.5) / 2, step)
-        points, presence = _run(self.network, _rgb(luma, F.interpolate(chroma, scale_factor=2)))
+        chroma = sample(frames.chroma, box_map(upside_down, 96).sub_(0.5).div_(2), step, index)
+        points, presence = self.network(_rgb(luma, chroma))
         points = points.view(-1, 468, 3) / 192  # it counts from the centre of the first pixel
-        with torch.autocast(boxes.device.type, enabled=False):
-            flat = boxes[:, None, :2] + (points[..., :2] - 95.5 / 192) @ box_axes(boxes)
+        flat = boxes[:, None, :2] + (points[..., :2] - 95.5 / 192) @ box_axes(boxes)
         points = torch.cat([flat, points[..., 2:] * boxes[:, 2, None, None]], -1)
         return points.where(presence.view(-1, 1, 1) > 0, torch.nan)
 

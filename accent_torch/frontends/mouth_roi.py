@@ -1,16 +1,20 @@
 """From face points to the paper's mouth ROI: remove the head pose, warp, crop, shrink and smooth."""
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, UInt8
 from torch import Tensor, nn
 
+from accent_torch.ops.chunks import in_chunks
 from accent_torch.ops.descriptors import ROI_SIZE
 from accent_torch.ops.pose import fit_affine, fit_rotation
 from accent_torch.ops.warp import piecewise_affine_map, sample
 
 BOX = (94, 114)  # rows and columns around the mouth, in a face 200 pixels from ear to ear
 MIN_FACE_PIXELS = 40
+_BLUR_SIGMA = 0.8
 
 # MediaPipe's index of each point, and the points of the 68-point scheme whose mean stands in for it.
 _LIPS = {61: [48], 40: [49], 37: [50], 0: [51], 267: [52], 270: [53], 291: [54], 321: [55], 314: [56], 17: [57]}
@@ -95,11 +99,14 @@ class MouthROI(nn.Module):
         target = (
             torch.cat([frontal, self.corners.expand(len(luma), -1, -1)], 1) + points.new_tensor(BOX[::-1]) / 2 - 0.5
         )
-        maps = piecewise_affine_map(source, target, self.triangles, BOX)
-        rois = shrink(sample(luma[:, None], maps, width / 200)[:, 0])
 
+        def warped(luma: Tensor, source: Tensor, target: Tensor, width: Tensor) -> tuple[Tensor, Tensor]:
+            maps = piecewise_affine_map(source, target, self.triangles, BOX)
+            corners = maps[:, :: BOX[0] - 1, :: BOX[1] - 1].flatten(1, 2)
+            return shrink(sample(luma[:, None], maps, width / 200)[:, 0]), corners
+
+        rois, box = map(torch.cat, zip(*in_chunks(warped, luma, source, target, width, size=24), strict=True))
         # The box's own corners, and the area it covers in the picture: little, if the head is turned far away.
-        box = maps[:, :: BOX[0] - 1, :: BOX[1] - 1].flatten(1, 2)
         inside = ((box >= -0.5) & (box <= points.new_tensor(luma.shape[:0:-1]) - 0.5)).all((1, 2))
         facing = torch.linalg.det(to_image[:, :2]) > 0.4 * (width / 200).square()
         missing |= width < 1
@@ -109,14 +116,21 @@ class MouthROI(nn.Module):
 
 def shrink(luma: Float[Tensor, "frame height width"]) -> Float[Tensor, "frame 64 64"]:
     """Limited-range luma to a smoothed 64x64 ROI from 0 (black) to 1 (white)."""
-    from torchvision.transforms.v2.functional import gaussian_blur, resize  # slow to import
+    down, across = (_shrinking(size, luma.device) for size in luma.shape[1:])
+    return (down @ (luma @ across.T)).sub_(16).div_(219)
 
-    def along(size: int) -> Tensor:  # both steps are linear and separable, so each axis is one small matrix
-        identity = torch.eye(size, device=luma.device)[None]
-        return gaussian_blur(resize(identity, [ROI_SIZE, size], antialias=True), [1, 3])[0]
 
-    return (along(luma.shape[1]) @ luma @ along(luma.shape[2]).T - 16) / 219
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _shrinking(size: int, device: torch.device) -> Float[Tensor, "64 size"]:
+    """Resizing and a 3x3 Gaussian blur are linear and separable, so each axis is one small matrix."""
+    from kornia.filters import gaussian_blur2d  # slow to import, and the sound recipes never need it
+
+    identity = torch.eye(size, device=device)[None, None]
+    resized = F.interpolate(identity, (ROI_SIZE, size), mode="bilinear", antialias=True)
+    return gaussian_blur2d(resized, (3, 1), (_BLUR_SIGMA, _BLUR_SIGMA))[0, 0]
 
 
 def is_blank(rois: Float[Tensor, "frame 64 64"]) -> Bool[Tensor, " frame"]:
-    return rois.flatten(1).std(1) < 1 / 255
+    pixels = rois.flatten(1)
+    return (pixels - pixels.mean(1, keepdim=True)).norm(dim=1) < ROI_SIZE / 255

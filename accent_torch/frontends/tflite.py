@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 
 class TFLiteNetwork(nn.Module):
-    """Takes (batch, 3, height, width) and gives the graph's outputs. It has the operators that the face models use."""
+    """Takes (batch, 3, height, width) images, turned upside down, and gives the graph's outputs for the upright ones.
+
+    TensorFlow pads an odd pixel at the bottom and on the right, which would cost a copy in torch. With images and
+    kernels turned by half a circle, torch's own padding does the same. It has the operators that the face models use.
+    """
 
     def __init__(self, content: bytes) -> None:
         import tflite
@@ -28,31 +31,55 @@ class TFLiteNetwork(nn.Module):
                 constants[index] = torch.from_numpy(values.astype(np.float32))
 
         self.layers = nn.ModuleList()
-        self.steps: list[tuple[Callable[..., Tensor], list[int], int]] = []
+        steps: dict[int, tuple[Callable[..., Tensor], list[int]]] = {}
         for operator in map(graph.Operators, range(graph.OperatorsLength())):
             name = tflite.opcode2name(model.OperatorCodes(operator.OpcodeIndex()).BuiltinCode())
             inputs, output = operator.InputsAsNumpy().tolist(), operator.Outputs(0)
             if name == "DEQUANTIZE":
                 constants[output] = constants[inputs[0]]
-                continue
-            shapes = [graph.Tensors(index).ShapeAsNumpy().tolist() for index in (inputs[0], output)]
-            weights = [constants[index] for index in inputs if index in constants]
-            options = tflite.Conv2DOptions()  # the depthwise options also start with padding and strides
-            if table := operator.BuiltinOptions():
-                options.Init(table.Bytes, table.Pos)
-            step = _translate(name, weights, options, *shapes)
-            if isinstance(step, nn.Module):
-                self.layers.append(step)
-            self.steps.append((step, [index for index in inputs if index not in constants], output))
-        self.input, self.outputs = graph.Inputs(0), graph.OutputsAsNumpy().tolist()
-        self.last_use = {index: position for position, (_, inputs, _) in enumerate(self.steps) for index in inputs}
+            elif name == "ADD":  # of a shortcut, padded with channels or not, and a pointwise convolution
+                shortcut, (layer, (branch,)) = inputs[0], steps.pop(inputs[1])
+                assert isinstance(layer, _Pointwise)
+                if steps[shortcut][0] is _pad_channels:
+                    (shortcut,) = steps.pop(shortcut)[1]
+                steps[output] = layer, [branch, shortcut]
+            else:
+                shapes = [graph.Tensors(index).ShapeAsNumpy().tolist() for index in (inputs[0], output)]
+                weights = [constants[index] for index in inputs if index in constants]
+                options = tflite.Conv2DOptions()  # the depthwise options also start with padding and strides
+                if table := operator.BuiltinOptions():
+                    options.Init(table.Bytes, table.Pos)
+                step = _translate(name, weights, options, *shapes)
+                if isinstance(step, nn.Module):
+                    self.layers.append(step)
+                steps[output] = step, [index for index in inputs if index not in constants]
+        self.steps, self.input, self.outputs = steps, graph.Inputs(0), graph.OutputsAsNumpy().tolist()
+        self.last_use = {index: output for output, (_, inputs) in steps.items() for index in inputs}
         self.requires_grad_(False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         values = {self.input: images.contiguous(memory_format=torch.channels_last)}
-        for position, (step, inputs, output) in enumerate(self.steps):
-            values[output] = step(*(values.pop(i) if self.last_use[i] == position else values[i] for i in inputs))
+        for output, (step, inputs) in self.steps.items():
+            values[output] = step(*(values.pop(i) if self.last_use[i] == output else values[i] for i in inputs))
         return [values[index] for index in self.outputs]
+
+
+class _Pointwise(nn.Module):
+    """A 1x1 convolution as one matrix product. Nothing else reads a shortcut afterwards, so the sum replaces it."""
+
+    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(weight.flatten(1).T.contiguous()), nn.Parameter(bias)
+
+    def forward(self, values: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        rows = _pixels(values)
+        if shortcut is not None and shortcut.shape[1] == len(self.bias):
+            result = _pixels(shortcut).add_(self.bias).addmm_(rows, self.weight)
+        else:
+            result = torch.addmm(self.bias, rows, self.weight)
+            if shortcut is not None:
+                result[:, : shortcut.shape[1]].add_(_pixels(shortcut))
+        return result.view(len(values), *values.shape[2:], -1).permute(0, 3, 1, 2)
 
 
 def _translate(
@@ -60,6 +87,8 @@ def _translate(
 ) -> Callable[..., Tensor]:
     """One operator in torch. Shapes are TensorFlow's: (1, height, width, channel)."""
     match name:
+        case "CONV_2D" if weights[0].shape[1] == options.StrideW() == 1:
+            return _Pointwise(*weights)
         case "CONV_2D":
             return _convolution(weights[0].permute(0, 3, 1, 2), weights[1], options.StrideW(), before, after)
         case "DEPTHWISE_CONV_2D":
@@ -69,13 +98,11 @@ def _translate(
             layer.weight.data = weights[0].flatten()
             return layer
         case "RELU":
-            return F.relu
-        case "ADD":
-            return torch.add
-        case "MAX_POOL_2D":
-            return partial(F.max_pool2d, kernel_size=before[1] // after[1])
+            return torch.relu_
+        case "MAX_POOL_2D" if before[1] == 2 * after[1]:
+            return _max_pool
         case "PAD":
-            return partial(F.pad, pad=(0, 0, 0, 0, 0, after[3] - before[3]))
+            return _pad_channels
         case "RESHAPE":
             return partial(_reshape, shape=after[1:])
         case "CONCATENATION":
@@ -86,17 +113,29 @@ def _translate(
 def _convolution(weight: Tensor, bias: Tensor, stride: int, before: list[int], after: list[int]) -> nn.Module:
     size = weight.shape[2]
     padding = max((after[1] - 1) * stride + size - before[1], 0)
-    layer = nn.Conv2d(
-        before[3], after[3], size, stride, padding // 2, groups=before[3] // weight.shape[1], device="meta"
-    )
-    layer.weight = nn.Parameter(weight.contiguous(memory_format=torch.channels_last))
+    groups = before[3] // weight.shape[1]
+    layer = nn.Conv2d(before[3], after[3], size, stride, (padding + 1) // 2, groups=groups, device="meta")
+    layer.weight = nn.Parameter(weight.flip(2, 3).contiguous(memory_format=torch.channels_last))
     layer.bias = nn.Parameter(bias)
-    # TensorFlow puts the odd pixel of padding at the bottom and on the right.
-    return nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), layer) if padding % 2 else layer
+    return layer
+
+
+def _pixels(values: Tensor) -> Tensor:
+    return values.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def _max_pool(values: Tensor) -> Tensor:
+    """Unlike `max_pool2d`, this does not also work out where each maximum is."""
+    rows = values[:, :, ::2].maximum(values[:, :, 1::2])
+    return rows[..., ::2].maximum(rows[..., 1::2])
+
+
+def _pad_channels(values: Tensor) -> Tensor:
+    raise NotImplementedError("TensorFlow Lite operator PAD, other than of a shortcut")
 
 
 def _reshape(values: Tensor, shape: list[int]) -> Tensor:
-    return values.permute(0, 2, 3, 1).reshape(len(values), *shape)
+    return values.flip(2, 3).permute(0, 2, 3, 1).reshape(len(values), *shape)
 
 
 def _concatenate(*values: Tensor) -> Tensor:

@@ -1,11 +1,12 @@
 """Follow one person's face through batches of clips."""
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from accent_torch.data.video import KEY_INTERVAL
 from accent_torch.frontends.faces import MAX_FACES, FaceDetector, FaceMesh, Frames, box_around
+from accent_torch.ops.precision import full_precision
 from accent_torch.ragged import Ragged
 
 _ZOOMS = (1, 2, 4)
@@ -20,13 +21,14 @@ class FaceTracker(nn.Module):
         super().__init__()
         self.detector, self.mesh = FaceDetector(detector_weights), FaceMesh(mesh_weights)
 
+    @full_precision()
     def forward(
         self, frames: Frames, lengths: Tensor, memory: Float[Tensor, "clip 5 4"] | None = None
     ) -> tuple[Float[Tensor, "frame 468 3"], Float[Tensor, "clip 5 4"]]:
         """Points for every frame, NaN where the person is not seen, and the memory with which to continue each clip."""
         clips = Ragged(frames.luma, lengths)
         is_key = clips.steps() % KEY_INTERVAL == 0
-        faces = Ragged(self._faces(frames.take(is_key)), (lengths + KEY_INTERVAL - 1) // KEY_INTERVAL)
+        faces = Ragged(self._faces(frames, is_key.nonzero()[:, 0]), (lengths + KEY_INTERVAL - 1) // KEY_INTERVAL)
         seeds, memory = follow(faces, memory)
         boxes = seeds[is_key.cumsum(0) - 1]
         points = boxes.new_full((len(boxes), 468, 3), torch.nan)
@@ -36,20 +38,21 @@ class FaceTracker(nn.Module):
             wanted = box_around(points[pending])
             drift = _distance(wanted, boxes[pending]) + (wanted[:, 3] - boxes[pending, 3]).sin().abs() / 2
             boxes[pending], lost = wanted, pending[drift > _LOST_BEYOND]
-            pending = pending[drift > _RECROP_BEYOND]
+            if not len(pending := pending[drift > _RECROP_BEYOND]):
+                break
         points[lost] = torch.nan
         return points, memory
 
-    def _faces(self, frames: Frames) -> Float[Tensor, "frame face 4"]:
+    def _faces(self, frames: Frames, keys: Int[Tensor, " frame"]) -> Float[Tensor, "frame face 4"]:
         """Boxes of the faces that the detector finds and the mesh confirms."""
-        faces = torch.full((len(frames.luma), MAX_FACES, 4), torch.nan, device=frames.luma.device)
+        faces = torch.full((len(keys), MAX_FACES, 4), torch.nan, device=frames.luma.device)
         for zoom in _ZOOMS:
             empty = faces[..., 0].isnan().all(1).nonzero()[:, 0]
             if not len(empty) or (zoom > 1 and 64 * zoom > max(frames.luma.shape[1:])):
                 break
-            boxes = self.detector(frames.take(empty), zoom)
+            boxes = self.detector(frames, keys[empty], zoom)
             frame, slot = (boxes[..., 2] > 0).nonzero().unbind(1)
-            faces[empty[frame], slot] = box_around(self.mesh(frames, empty[frame], boxes[frame, slot]))
+            faces[empty[frame], slot] = box_around(self.mesh(frames, keys[empty[frame]], boxes[frame, slot]))
         return faces
 
 

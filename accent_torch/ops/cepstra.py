@@ -4,11 +4,17 @@ import torch
 from torch import Tensor, nn
 from torchaudio.functional import create_dct, melscale_fbanks
 
+from accent_torch.ops.chunks import joined
 from accent_torch.ops.sequences import windows
 from accent_torch.ragged import Ragged
 
 FRAMES_PER_SECOND = 100
 _FLOOR = 1e-10  # about the power of 16-bit rounding noise, so digital silence is no outlier
+
+
+def power_spectrum(frames: Tensor, size: int) -> Tensor:
+    squares = torch.view_as_real(torch.fft.rfft(frames, size)).square()
+    return squares[..., 0] + squares[..., 1]
 
 
 class Cepstra(nn.Module):
@@ -45,6 +51,7 @@ class Cepstra(nn.Module):
 
     def forward(self, signals: Ragged) -> Ragged:
         frames = windows(signals, len(self.window), self.hop)
-        spectrum = torch.fft.rfft(frames.values * self.window, self.fft_size)
-        power = torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)
-        return frames.with_values((power @ self.filters + _FLOOR).log() @ self.transform)
+        return frames.with_values(joined(self._coefficients, frames.values, size=1024))
+
+    def _coefficients(self, frames: Tensor) -> Tensor:
+        return (power_spectrum(frames * self.window, self.fft_size) @ self.filters + _FLOOR).log() @ self.transform

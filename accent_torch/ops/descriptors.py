@@ -1,4 +1,4 @@
-"""The visual paper's fixed appearance descriptors, as convolutions: (frame, 64, 64) -> (frame, dim)."""
+"""The visual paper's fixed appearance descriptors: (frame, 64, 64) -> (frame, dim)."""
 
 import warnings
 
@@ -8,7 +8,11 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torchaudio.functional import create_dct
 
+from accent_torch.ops.chunks import joined
+
 ROI_SIZE = 64
+_CIRCLE = ((0, 1), (-1, 1), (-1, 0), (-1, -1), (0, -1), (1, -1), (1, 0), (1, 1))  # down and across, lowest bit first
+_DIAGONAL = 0.70711  # rounded as scikit-image rounds it
 
 
 class BlockDCT(nn.Module):
@@ -61,54 +65,52 @@ def _uniform_pattern_bins() -> Tensor:
 class LBP(nn.Module):
     """The share of each of the 59 uniform local binary patterns, on an interpolated circle of radius 1."""
 
-    kernels: Tensor
-    bits: Tensor
     bins: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        angles = torch.arange(8) * torch.pi / 4
-        circle = torch.stack([-angles.sin(), angles.cos()]).round(decimals=5)
-        rows, columns = (1 - (circle[..., None] - torch.arange(-1, 2)).abs()).clamp(min=0)
-        kernels = rows[:, None, :, None] * columns[:, None, None, :]
-        kernels[..., 1, 1] -= 1
-        self.register_buffer("kernels", kernels, persistent=False)
-        self.register_buffer("bits", 2.0 ** torch.arange(8).view(1, 8, 1, 1), persistent=False)
         self.register_buffer("bins", F.one_hot(_uniform_pattern_bins()).float(), persistent=False)
 
     def forward(self, rois: Float[Tensor, "frame 64 64"]) -> Float[Tensor, "frame 59"]:
+        return joined(self._counts, rois.detach(), size=32) @ self.bins / ROI_SIZE**2
+
+    def _counts(self, rois: Tensor) -> Float[Tensor, "frame 256"]:
+        padded = F.pad(rois, (1, 1, 1, 1))
         # A neighbour equal to the centre sets its bit, also when interpolation rounds it a little lower.
-        brighter = F.conv2d(rois[:, None], self.kernels, padding=1).ge_(-1e-7)
-        patterns = F.conv2d(brighter, self.bits).flatten(1).round().long()
-        counts = rois.new_zeros(len(rois), 256).scatter_add_(1, patterns, rois.new_ones(()).expand_as(patterns))
-        return counts @ self.bins / ROI_SIZE**2
+        centre, patterns, bit = rois - 1e-7, torch.zeros_like(rois), torch.empty_like(rois)
+        # Bilinear interpolation goes sideways once for each side, and then up or down.
+        columns = {-1: padded[..., 1:-1].lerp(padded[..., :-2], _DIAGONAL)}
+        columns[1] = padded[..., 1:-1].lerp(padded[..., 2:], _DIAGONAL)
+        for power, (down, across) in enumerate(_CIRCLE):
+            if down and across:
+                rows = columns[across]
+                value = torch.lerp(rows[:, 1:-1], rows[:, 1 + down : 1 + down + ROI_SIZE], _DIAGONAL, out=bit)
+            else:
+                value = padded[:, 1 + down : 1 + down + ROI_SIZE, 1 + across : 1 + across + ROI_SIZE]
+            patterns.add_(torch.ge(value, centre, out=bit), alpha=1 << power)
+        codes = patterns.flatten(1).int().long()
+        return rois.new_zeros(len(rois), 256).scatter_add_(1, codes, rois.new_ones(()).expand_as(codes))
 
 
 class HOG(nn.Module):
     """Four 32x32 cells, each normalised by the four 2x2 blocks that hold it, with four unsigned orientations."""
 
-    kernels: Tensor
-    cells: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        down = torch.tensor([[0.0, -1, 0], [0, 0, 0], [0, 1, 0]])
-        half = torch.arange(ROI_SIZE) // 32
-        self.register_buffer("kernels", torch.stack([down, down.T])[:, None], persistent=False)
-        self.register_buffer("cells", 2 * half[:, None] + half, persistent=False)
-
     def forward(self, rois: Float[Tensor, "frame 64 64"]) -> Float[Tensor, "frame 64"]:
-        down, across = F.conv2d(rois[:, None], self.kernels, padding=1).unbind(1)
-        down[:, :: ROI_SIZE - 1] = 0  # the border has no central difference
-        across[:, :, :: ROI_SIZE - 1] = 0
-        orientation = (torch.atan2(down, across) * (4 / torch.pi)).floor().long() & 3
-        bins = (orientation * 4 + self.cells).flatten(1)
-        cells = rois.new_zeros(len(rois), 16).scatter_add_(1, bins, torch.hypot(down, across).flatten(1))
-        cells = cells.view(-1, 4, 2, 2)
+        cells = joined(self._cells, rois, size=32)
         # Cells outside the ROI have no energy, which the zero padding gives.
         energy = F.conv2d(cells.square(), cells.new_ones(1, 4, 2, 2), padding=1)
-        norms = (F.unfold(energy, 2) + 1e-10).sqrt()  # (frame, block, cell)
-        return (cells.flatten(2).mT[:, :, None, :] / norms.mT[..., None]).flatten(1)
+        norms = (energy[:, 0].unfold(1, 2, 1).unfold(2, 2, 1).reshape(-1, 4, 4) + 1e-10).sqrt()  # (frame, cell, block)
+        return (cells.flatten(2).mT[:, :, None, :] / norms[..., None]).flatten(1)
+
+    def _cells(self, rois: Tensor) -> Float[Tensor, "frame orientation 2 2"]:
+        # The border has no central difference.
+        down, across = F.pad(rois[:, 2:] - rois[:, :-2], (0, 0, 1, 1)), F.pad(rois[..., 2:] - rois[..., :-2], (1, 1))
+        length = (down * down).addcmul_(across, across).clamp_(min=1e-36).sqrt_()
+        # The slope says on which side of 45, 90 and 135 degrees a gradient lies, with no arctangent.
+        run = (across.detach() / down.detach()).nan_to_num_(1e9, 1e9, 1e9)
+        beyond = [length, *(run.clone().le_(cotangent) * length for cotangent in (1, 0, -1))]
+        sums = torch.stack([part.view(-1, 2, 32, ROI_SIZE).sum(2) for part in beyond], 1).unflatten(3, (2, 32)).sum(4)
+        return -sums.diff(dim=1, append=torch.zeros_like(sums[:, :1]))
 
 
 DESCRIPTORS: dict[str, type[nn.Module]] = {"dct": BlockDCT, "dwt": DWT, "lbp": LBP, "hog": HOG}

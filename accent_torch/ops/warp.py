@@ -1,4 +1,7 @@
-"""Sampling maps for crops and piecewise affine warps, and sampling without aliasing. Points are (x, y) in pixels."""
+"""Sampling maps for crops and piecewise affine warps, and sampling without aliasing. Points are (x, y) in pixels.
+
+In memory a map holds all its x before its y, since arithmetic along an axis of two is not vectorised.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -25,34 +28,36 @@ def piecewise_affine_map(
     solid = area.abs() > 0.1
     barycentric = torch.stack([y1 - y2, x2 - x1, x1 * y2 - x2 * y1], -2) / area.where(solid, 1)[..., None]
     affine = (barycentric @ source[:, triangles].double()).to(source.dtype)  # (frame, triangle, 3, 2)
-    x, y, x1, y1 = (corner.to(source.dtype) for corner in (x, y, x1, y1))
+    side = area.sign() * (y1 - y)  # positive for an edge on a triangle's right, negative on its left
+    slope = ((x1 - x) / (y1 - y)).nan_to_num(0, 0, 0)
+    x, y, slope = (part.to(source.dtype) for part in (x, y, slope))
 
     rows = torch.arange(height, device=source.device, dtype=source.dtype)
     columns = torch.arange(width, device=source.device, dtype=source.dtype)
-    along = (rows - y[..., None]) / (y1 - y)[..., None]  # (frame, triangle, edge, row)
-    crosses = (along >= 0) & (along <= 1) & solid[..., None]
-    crossing = x[..., None] + along * (x1 - x)[..., None]
-    begins = (crossing.where(crosses, torch.inf).amin(2) - 1e-3).ceil().clamp(0, width).long()
-    ends = crossing.where(crosses, -1).amax(2).clamp(-1, width)
+    below = rows - y[..., None]  # (frame, triangle, corner or edge, row)
+    left = torch.addcmul(x.where(side < 0, -torch.inf)[..., None], below, slope[..., None]).amax(2)
+    right = torch.addcmul(x.where(side > 0, torch.inf)[..., None], below, slope[..., None]).amin(2)
+    misses = (below.amin(2) * below.amax(2)).gt_(0).add_(~solid)
+    begins = left.sub_(1e-3).ceil_().nan_to_num_(0).clamp_(min=0).add_(misses, alpha=width).clamp_(max=width).long()
     # Of the triangles begun so far the one that ends last wins, which is also right where closed lips fold the mesh.
-    count = len(triangles)
-    keys = ((ends + 1) * 64).long() * count + torch.arange(count, device=source.device)[:, None]
-    marks = keys.new_zeros(len(source), height, width + 1).scatter_reduce_(2, begins.mT, keys.mT, "amax")
-    owner = marks[..., :width].cummax(2).values % count
+    slots = 1 << (len(triangles) - 1).bit_length()
+    numbers = torch.arange(len(triangles), device=source.device, dtype=torch.int32)[:, None]
+    keys = numbers.add(right.nan_to_num_(0).clamp_(-1, width).add_(1).mul_(64).int(), alpha=slots)
+    marks = keys.new_zeros(len(source), width + 1, height).scatter_reduce_(1, begins, keys, "amax")[:, :width]
+    for power in range((width - 1).bit_length()):  # doubling the reach is several times as fast as `cummax`
+        marks[:, 1 << power :] = marks[:, 1 << power :].maximum(marks[:, : -(1 << power)])
+    owner = (marks & slots - 1).mT.to(torch.long, memory_format=torch.contiguous_format)[:, None].expand(-1, 2, -1, -1)
 
-    per_x, per_y, constant = affine.unbind(2)
-    offset = constant[:, None] + per_y[:, None] * rows[:, None, None]  # (frame, row, triangle, 2)
-    index = owner[..., None].expand(-1, -1, -1, 2)
-    return torch.addcmul(offset.gather(2, index), per_x[:, None].expand_as(offset).gather(2, index), columns[:, None])
+    per_x, per_y, constant = affine.permute(2, 0, 3, 1).contiguous()[:, :, :, None]
+    offset = torch.addcmul(constant, per_y, rows[:, None])  # (frame, 2, row, triangle)
+    return offset.gather(3, owner).addcmul_(per_x.expand_as(offset).gather(3, owner), columns).permute(0, 2, 3, 1)
 
 
 def box_map(boxes: Float[Tensor, "frame 4"], size: int) -> Float[Tensor, "frame size size 2"]:
     """The sampling map of square boxes, each (centre x, centre y, side, angle in radians)."""
     steps = (torch.arange(size, device=boxes.device, dtype=boxes.dtype) + 0.5) / size - 0.5
-    across, down = box_axes(boxes).unbind(1)
-    return (boxes[:, None, :2] + steps[:, None] * down[:, None])[:, :, None] + (steps[:, None] * across[:, None])[
-        :, None
-    ]
+    across, down = (box_axes(boxes)[..., None] * steps).unbind(1)
+    return ((boxes[:, :2, None] + down)[..., None] + across[:, :, None]).permute(0, 2, 3, 1)
 
 
 def box_axes(boxes: Float[Tensor, "frame 4"]) -> Float[Tensor, "frame 2 2"]:
@@ -65,20 +70,51 @@ def sample(
     images: Shaped[Tensor, "frame channel rows columns"],
     maps: Float[Tensor, "frame height width 2"],
     step: Float[Tensor, " frame"],
+    index: Int[Tensor, " frame"] | None = None,
 ) -> Float[Tensor, "frame channel height width"]:
     """Sample bilinearly, repeating the border. `step` is the distance between samples, in source pixels.
 
     Where it is two or more, the image is first averaged over blocks of a power of two, so fine texture cannot alias.
+    With `index`, map `k` reads `images[index[k]]`.
     """
-    from kornia.geometry.transform import remap  # slow to import, and the sound recipes never need it
-
     levels = step.log2().floor().nan_to_num(0).clamp(0, max(min(images.shape[2:]).bit_length() - 2, 0)).long()
-    result = maps.new_empty(len(images), images.shape[1], *maps.shape[1:3])
     present = levels.unique().tolist()
+    if len(present) == 1:
+        return _sample_at(present[0], images, maps, index)
+    result = maps.new_empty(len(maps), images.shape[1], *maps.shape[1:3])
     for level in present:
-        chosen = slice(None) if len(present) == 1 else levels == level
-        source, places = images[chosen].to(maps.dtype), maps[chosen]
-        if level:
-            source, places = F.avg_pool2d(source, 2**level), (places + 0.5) / 2**level - 0.5
-        result[chosen] = remap(source, places[..., 0], places[..., 1], padding_mode="border", align_corners=True)
+        chosen = (levels == level).nonzero()[:, 0]
+        result[chosen] = _sample_at(level, images, maps[chosen], chosen if index is None else index[chosen])
     return result
+
+
+def _sample_at(level: int, images: Tensor, maps: Tensor, index: Tensor | None) -> Tensor:
+    """Only the part of the images that the maps reach is converted and averaged.
+
+    It keeps its place in a picture of the full size, so that the rounding does not depend on the rest of the batch.
+    """
+    block, planes = 1 << level, maps.permute(0, 3, 1, 2).nan_to_num(0)
+    height, width = (side // block for side in images.shape[2:])
+    reached = source = maps.new_empty(len(maps), images.shape[1], height, width)
+    reach = torch.stack([planes.amin((2, 3)).amin(0), planes.amax((2, 3)).amax(0)], 1) / block
+    for dim, (low, high) in zip((3, 2), reach.tolist(), strict=True):
+        first = int(max(min(low - 2, source.shape[dim] - 2), 0))
+        count = int(min(max(high + 3, 2), source.shape[dim])) - first
+        images, reached = images.narrow(dim, first * block, count * block), reached.narrow(dim, first, count)
+    reached.copy_(_halved(images if index is None else images.index_select(0, index), level))
+    scale = maps.new_tensor([2 / (width * block), 2 / (height * block)])[:, None, None]
+    grid = planes.mul_(scale).add_(scale / 2 - 1).permute(0, 2, 3, 1)
+    return F.grid_sample(source, grid, padding_mode="border", align_corners=False)
+
+
+def _halved(images: Shaped[Tensor, "... rows columns"], times: int) -> Tensor:
+    """Average over blocks of `2 ** times` pixels a side, in a tenth of the time that `avg_pool2d` takes on a CPU."""
+    if not times:
+        return images
+    if not images.is_floating_point():
+        images = images.short() if images.dtype == torch.uint8 and times < 4 else images.float()
+    for _ in range(times):  # rows first: they are contiguous, and so cheap
+        images = images[..., ::2, :] + images[..., 1::2, :]
+    for _ in range(times):
+        images = images[..., ::2] + images[..., 1::2]
+    return images / 4**times
