@@ -8,6 +8,22 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(str(files("accent_torch.configs"))).glob("*.yaml"))}
 
 
+_REPORT_OPTIONS = """\
+  --shortcuts false          skip the check of what duration, the pauses and the recording format score alone
+"""
+_LISTENER_OPTIONS = """\
+  --listening_key KEY.csv    with --answers FOLDER, sets the listeners of a `listen` test beside the model
+"""
+_PAPER_OPTIONS = """\
+  --protocol kfold           with --folds 5; by default the paper's own: holdout for visual, loso for audio
+  --baseline false           leave out the audio paper's HMM baseline, which takes most of the time
+"""
+_OWN_OPTIONS = {
+    "validate": _REPORT_OPTIONS,
+    "test": _REPORT_OPTIONS + _LISTENER_OPTIONS,
+    "evaluate": _REPORT_OPTIONS + _LISTENER_OPTIONS,
+    "paper": _PAPER_OPTIONS + _REPORT_OPTIONS + _LISTENER_OPTIONS,
+}
 _RECIPE = "--config RECIPE --data.manifest FILE"
 _MODEL = "--ckpt_path MODEL --data.manifest FILE"
 COMMANDS = {
@@ -63,7 +79,8 @@ def overview() -> str:
 
 def command_help(command: str) -> str:
     arguments, summary = COMMANDS[command]
-    text = f"usage: accent-torch {command} {arguments}\n\n{summary[0].upper()}{summary[1:]}.\n\n{DATA_OPTIONS}"
+    text = f"usage: accent-torch {command} {arguments}\n\n{summary[0].upper()}{summary[1:]}.\n\n"
+    text += _OWN_OPTIONS.get(command, "") + DATA_OPTIONS
     if "RECIPE" in arguments:
         text += f"\n{_recipe_list()}\nTo change a setting: --model.head.descriptor dwt\n"
     return text.rstrip()

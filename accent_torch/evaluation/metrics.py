@@ -1,12 +1,14 @@
 """The papers' measures of a set of predictions."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from accent_torch.evaluation.intervals import Estimate, resample, speaker_of
 from accent_torch.evaluation.results import Prediction
 from accent_torch.ops import scores
 
@@ -44,27 +46,59 @@ def calibration_error(bins: Sequence[Bin]) -> float | None:
     return sum(b.decisions * abs(b.confidence - b.accuracy) for b in bins) / total if total else None
 
 
+def _scores(matrices: torch.Tensor) -> NDArray[np.float64]:
+    """From (draw, class, class) confusion matrices to the `HEADLINE` scores, then each class's recall, then its F1."""
+    recall, f1 = scores.recall(matrices), scores.f1(matrices)
+    accuracy = matrices.diagonal(0, 1, 2).sum(1) / matrices.sum((1, 2))
+    return torch.column_stack([recall.nanmean(1), f1.nanmean(1), accuracy, recall, f1]).numpy()
+
+
+class Scores(NamedTuple):
+    uar: Estimate
+    mean_f1: Estimate
+    accuracy: Estimate
+    recall: dict[str, Estimate]
+    f1: dict[str, Estimate]
+    confusion: list[list[int]]
+
+    @property
+    def chance(self) -> float:
+        """The UAR of guessing among the classes that occur."""
+        return 1 / max(1, sum(recall.value is not None for recall in self.recall.values()))
+
+
+def score(predictions: Iterable[Prediction], classes: Sequence[str]) -> Scores:
+    """Failed rows are left out."""
+    numbers, size = {label: number for number, label in enumerate(classes)}, len(classes)
+    decisions = ((p.row, p.predicted) for p in predictions)
+    counts = Counter((speaker_of(row), numbers[row.label], numbers[said]) for row, said in decisions if said)
+    cells = torch.tensor([label * size + said for _, label, said in counts], dtype=torch.long, device="cpu")
+    draws = resample([speaker for speaker, _, _ in counts], [label for _, label, _ in counts])
+
+    def matrices(weights: NDArray[np.float64]) -> torch.Tensor:
+        weighted = torch.from_numpy(weights * list(counts.values()))
+        return weighted.new_zeros(len(weights), size * size).index_add_(1, cells, weighted).view(-1, size, size)
+
+    observed = matrices(np.ones((1, len(counts))))
+    table = np.concatenate([_scores(observed), *(_scores(matrices(weights)) for weights in draws)])
+    uar, mean_f1, accuracy, *rest = (Estimate.of(column[0], column[1:]) for column in table.T)
+    recall, f1 = (dict(zip(classes, part, strict=True)) for part in (rest[:size], rest[size:]))
+    return Scores(uar, mean_f1, accuracy, recall, f1, observed[0].long().tolist())
+
+
 def measure(predictions: Sequence[Prediction], classes: Sequence[str]) -> dict[str, Any]:
-    """Failed rows are counted, and left out of the scores. A score that is undefined is None."""
-    numbers = {label: number for number, label in enumerate(classes)}
-    pairs = [(numbers[p.row.label], numbers[p.predicted]) for p in predictions if p.predicted is not None]
-    labels, predicted = torch.tensor(pairs, dtype=torch.long, device="cpu").view(-1, 2).unbind(1)
-    matrix = scores.confusion(labels, predicted, len(classes))
-    recall, f1 = scores.recall(matrix), scores.f1(matrix)
-
-    def number(value: torch.Tensor) -> float | None:
-        return None if value.isnan() else value.item()
-
+    """What metrics.json holds. Failed rows are counted, and left out of the scores. What is undefined is None."""
+    found = score(predictions, classes)
+    scored = sum(map(sum, found.confusion))
     return {
-        "uar": number(recall.nanmean()),
-        "accuracy": number(matrix.trace() / matrix.sum()),
-        "mean_f1": number(f1.nanmean()),
+        **{name: getattr(found, name).value for name in HEADLINE},
         "ece": calibration_error(reliability(predictions)),
-        "scored": len(pairs),
-        "failed": len(predictions) - len(pairs),
+        "intervals": {name: list(getattr(found, name)[1:]) for name in HEADLINE},
+        "scored": scored,
+        "failed": len(predictions) - scored,
         "classes": list(classes),
-        "f1": dict(zip(classes, map(number, f1), strict=True)),
-        "recall": dict(zip(classes, map(number, recall), strict=True)),
-        "confusion": matrix.long().tolist(),
+        "f1": {label: estimate.value for label, estimate in found.f1.items()},
+        "recall": {label: estimate.value for label, estimate in found.recall.items()},
+        "confusion": found.confusion,
         "failures": dict(Counter(p.failure.reason for p in predictions if p.failure)),
     }

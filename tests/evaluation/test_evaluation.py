@@ -1,6 +1,8 @@
 from collections import Counter
 
+import numpy as np
 import pytest
+import scipy.stats
 import sklearn.metrics
 from hypothesis import given
 from hypothesis import strategies as st
@@ -55,3 +57,18 @@ def test_calibration_error_on_paper():
     # The top bin claims 2.9 right decisions and has 2. The bin up to 0.6 claims 1.15 and has 1.
     assert measure(predictions, "ab")["ece"] == pytest.approx((0.9 + 0.15) / 5)
     assert measure([Prediction(Row("", "", label="a"), {}, Failure("why"))], "ab")["ece"] is None
+
+
+def test_intervals_resample_speakers_as_scipy_does():
+    random = np.random.default_rng(0)
+    skill = random.beta(2, 1, (2, 30))  # by class and speaker; ten recordings of one speaker go together
+    right = random.random((2, 30, 10)) < skill[..., None]
+    predictions = [
+        Prediction(Row("", "", f"{label}{speaker}", "ab"[label]), {"ab"[label if hit else 1 - label]: 1.0})
+        for (label, speaker, _), hit in np.ndenumerate(right)
+    ]
+    expected = scipy.stats.bootstrap(
+        tuple(right.mean(2)), lambda a, b, axis: (a.mean(axis) + b.mean(axis)) / 2, method="percentile", rng=0
+    ).confidence_interval
+    assert measure(predictions, "ab")["intervals"]["uar"] == pytest.approx(list(expected), abs=0.01)
+    assert measure(predictions[:10] + predictions[-10:], "ab")["intervals"]["uar"] == [None, None]

@@ -1,0 +1,54 @@
+"""The section of a report that sets listeners beside the model."""
+
+from collections.abc import Sequence
+
+from accent_torch.evaluation.results import Prediction
+from accent_torch.listening import analysis
+from accent_torch.listening.answers import Answer
+from accent_torch.reporting import charts
+from accent_torch.reporting.page import Figure, Notice, Section, Share, Table
+
+_EFFECTS = {
+    "speaker-background": "By the speaker's language background.",
+    "listener-background": "By the listener's first language.",
+    "segment-length": "By the length of the segment.",
+    "time-into-test": "By time into the test: each listener's answers, in the order given.",
+}
+
+
+def listeners(answers: Sequence[Answer], excerpts: Sequence[Prediction], comparison: analysis.Comparison) -> Section:
+    names, segments = sorted({a.listener for a in answers}), {a.segment.id for a in answers}
+    section = Section("Listeners")
+    if simulated := [name for name in names if "simulated" in name.casefold()]:
+        section.blocks.append(
+            Notice(f"{len(simulated)} of these {len(names)} listeners are simulated. This is not a human result.")
+        )
+    section.blocks.append(
+        f"{len(names)} listeners gave {len(answers)} answers on {len(segments)} segments. The model scored "
+        f"{comparison.shared} of those segments, each cut out as the listeners heard it. Intervals come from "
+        "resampling both the speakers and the listeners."
+    )
+    if failed := [p for p in excerpts if p.failure and p.id in segments]:
+        section.blocks.append(f"It could not score {len(failed)}; the first failed with: {failed[0].status}.")
+    if comparison.judges:
+        classes = list(comparison.judges[0].recall)
+        header = ["judge", "UAR", *(f"recall {label}" for label in classes)]
+        rows = [[judge.name, judge.uar, *judge.recall.values()] for judge in comparison.judges]
+        chart = charts.bars([row[0] for row in rows], [row[1] for row in rows], "UAR", 1 / len(classes))  # type: ignore[misc]
+        section.blocks += [
+            Figure(chart, Table("listeners-and-model", "On the same segments.", header[:2], [r[:2] for r in rows])),
+            Table("listeners-by-class", "The same, for each class. A tied majority is shared out.", header, rows),
+        ]
+    caption = "Agreement beyond chance: 1 is perfect, and 0 is what guessing gives."
+    section.blocks.append(Table("agreement", caption, ["between", "measure", "value"], comparison.agreement))
+    header = ["answers", "right", "difference from the first", "mean strength (1 to 5)", "the model, right"]
+    for name, levels in analysis.effects(answers, excerpts).items():
+        section.blocks.append(Table(name, _EFFECTS[name], [name.replace("-", " "), *header], levels))
+    section.blocks.append(
+        "A difference, in percentage points, is likely to be real if its interval leaves out zero. The model neither "
+        "tires nor has a first language, so its column shows whether a group merely held easier segments."
+    )
+    own = {name: [a for a in answers if a.listener == name] for name in names}
+    each = [[name, a[0].language, len(a), Share(sum(one.right for one in a) / len(a))] for name, a in own.items()]
+    section.blocks.append(Table("listeners", "Each listener.", ["listener", "language", "answers", "right"], each, 30))
+    return section

@@ -1,0 +1,130 @@
+"""Put a report together, and write an evaluation's files and its table for the terminal."""
+
+import json
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from rich.console import Group
+from rich.table import Table as TerminalTable
+from rich.text import Text
+
+from accent_torch.classifier import Model
+from accent_torch.data.files import write_file
+from accent_torch.data.manifest import Row
+from accent_torch.evaluation.intervals import speaker_of
+from accent_torch.evaluation.metrics import HEADLINE, Scores, measure, score
+from accent_torch.evaluation.results import Prediction, write_predictions
+from accent_torch.evaluation.shortcuts import Check
+from accent_torch.evaluation.study import Findings
+from accent_torch.heads import VisualWords
+from accent_torch.listening import analysis
+from accent_torch.listening.answers import Answer
+from accent_torch.reporting import listeners, papers, phones, scores
+from accent_torch.reporting.charts import Series
+from accent_torch.reporting.page import Block, Listing, Notice, Section, Table, percent, write_page
+
+PAGE = "report.html"
+_LIBRARIES = ("accent-torch", "torch", "torchaudio", "lightning", "numpy", "av", "kornia", "transformers")
+
+
+@dataclass
+class Report:
+    model: Model
+    rows: Sequence[Row]  # those that trained too
+    predictions: Sequence[Prediction]
+    choices: Sequence[dict[str, Any]]  # by fold
+    findings: Findings
+    check: Check
+    answers: Sequence[Answer]
+    method: str  # how the model came to score these rows
+    notes: dict[str, Any]  # for metrics.json and the page
+    settings: dict[str, Any]  # for the page only
+    config: str
+    warnings: list[str] = field(default_factory=list)
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return self.model.classes or sorted({row.label for row in self.rows})
+
+    @cached_property
+    def _scores(self) -> Scores:
+        return score(self.predictions, self.classes)
+
+    @cached_property
+    def _comparison(self) -> analysis.Comparison:
+        return analysis.compare(self.answers, self.findings.excerpts)
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        metrics = measure(self.predictions, self.classes) | self.notes | {"chosen": list(self.choices)}
+        metrics["shortcuts"] = {shortcut.cue: shortcut.uar.value for shortcut in self.check.shortcuts}
+        if self.answers:
+            metrics["listening"] = {judge.name: judge.uar.value for judge in self._comparison.judges}
+        return metrics | {"warnings": [*self.warnings, *(s.warning for s in self.check.shortcuts if s.near)]}
+
+    def write(self, folder: Path) -> None:
+        write_predictions(folder / "predictions.csv", self.predictions, self.classes)
+        write_file(folder / "metrics.json", json.dumps(self.metrics, indent=2, ensure_ascii=False) + "\n")
+        scored = [prediction for prediction in self.predictions if not prediction.failure]
+        top: list[Block] = [*map(Notice, self.metrics["warnings"])]
+        top.append(
+            f"{len(scored)} recordings of {len({speaker_of(p.row) for p in scored})} speakers were scored, and "
+            f"{self.metrics['failed']} failed. {self.method}"
+        )
+        top += [scores.headline(self._scores), *scores.shortcuts_in_brief(self.check)] if scored else []
+        sections = self._results(scored) if scored else []
+        sections += [scores.corpus(self.rows, self.predictions, self.classes), self._reproduction()]
+        write_page(folder / PAGE, f"accent-torch report on {self.settings['manifest'].name}", top, sections)
+
+    def _results(self, scored: Sequence[Prediction]) -> list[Section]:
+        (tally, systems, excerpts, streams), classes = self.findings, self.classes
+        curve = tally.curve(classes) if tally else []
+        sections = [scores.by_class(scored, self._scores, curve[0].recall if curve else None)]
+        sections.append(scores.shortcuts(self.check, self._scores))
+        if streams:
+            sections.append(scores.by_stream(streams, self.predictions, classes))
+        elif isinstance(head := self.model.streams[0].head, VisualWords):
+            if systems:
+                sections += papers.visual_paper(systems, classes)
+            elif self.choices:
+                sections.append(papers.descriptors({head.descriptor.upper(): (self._scores, self.choices)}))
+        elif systems:
+            sections += papers.audio_paper(systems, classes)
+        if tally:
+            sections.append(phones.amount_of_speech(curve, classes, self._listeners_point()))
+            sections.append(phones.telling_phones(list(tally.contrasts()), classes))
+        if self.answers:
+            sections.append(listeners.listeners(self.answers, excerpts, self._comparison))
+        return [*sections, scores.by_speaker(scored, classes), scores.calibration(scored)]
+
+    def _listeners_point(self) -> Series | None:
+        if not self.answers:
+            return None
+        seconds = fmean(answer.segment.seconds for answer in self.answers)
+        return Series("listeners (pauses included)", [seconds], [analysis.judge("", self.answers).uar.value or 0])
+
+    def _reproduction(self) -> Section:
+        versions = {"Python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}
+        rows = [[name, str(value)] for name, value in (self.notes | self.settings | versions).items()]
+        recipe = [{"frontend": one.frontend.describe(), "head": one.head.describe()} for one in self.model.streams]
+        blocks: list[Block] = [
+            Table("settings", "What reproduces this report.", ["setting", "value"], rows),
+            Listing("The recipe", json.dumps(recipe, indent=2, ensure_ascii=False)),
+            Listing("Every setting, as a file for --config", self.config),
+        ]
+        return Section("Settings", blocks)
+
+
+def score_table(metrics: dict[str, Any]) -> Group:
+    table = TerminalTable("true \\ predicted", box=None, pad_edge=False)
+    for heading in [*metrics["classes"], "recall", "F1"]:
+        table.add_column(Text(heading), justify="right", overflow="fold")
+    for label, counts in zip(metrics["classes"], metrics["confusion"], strict=True):
+        table.add_row(Text(label), *map(str, counts), percent(metrics["recall"][label]), percent(metrics["f1"][label]))
+    return Group(table, Text(", ".join(f"{name} {percent(metrics[key])}" for key, name in HEADLINE.items()), "bold"))

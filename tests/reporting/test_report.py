@@ -1,0 +1,124 @@
+import json
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from reporting.pages import MARKUP, Page
+from support import evaluate, read_csv, records, run, write_audio, write_records
+
+from accent_torch.data.audio import read_audio
+from accent_torch.data.video import VideoReader
+from accent_torch.extraction import Extraction
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return tmp_path_factory.mktemp("store")
+
+
+def rerecorded(corpus, folder, change):
+    """The corpus as sound alone, labelled across its accents. `change` gives the samples and rate for each class."""
+    rows = records(corpus)[::2]
+    for number, row in enumerate(rows):
+        label = number // 2 % 2
+        samples = np.concatenate(list(read_audio(corpus.parent / row["path"], 16000)))
+        row |= {"label": "ab"[label], "path": write_audio(folder / f"{number}.wav", *change(samples, label))}
+    return write_records(folder / "m.csv", rows)
+
+
+@pytest.mark.parametrize(
+    ("cue", "change"),
+    [
+        ("pauses", lambda s, label: (s + 0.002 * np.sin(np.arange(len(s)) * (0.04, 0.3)[label]), 16000)),
+        ("duration", lambda s, label: (np.concatenate([s, np.zeros(32000 * label)]), 16000)),
+        ("format", lambda s, label: (np.stack([s] * (1 + label)), 16000)),
+    ],
+)
+def test_a_planted_shortcut_is_found(corpus, tmp_path, capsys, cue, change):
+    metrics = evaluate(tmp_path, config="phonetic", data_manifest=rerecorded(corpus, tmp_path, change), folds=3)
+    assert [name for name, uar in metrics["shortcuts"].items() if uar == 1] == [cue]
+    (warning,) = (warning for warning in metrics["warnings"] if cue in warning)
+    assert warning in capsys.readouterr().out
+    assert 0 < Page(tmp_path / "report.html").text.index(warning) < Page(tmp_path / "report.html").text.index("scored")
+
+
+def test_a_report_stands_alone_and_text_stays_text(corpus, store, tmp_path):
+    rows = [
+        row | {"label": MARKUP[number // 2 % 2], "speaker": f"<b>{row['speaker']}", "gender": f"{number // 4 % 2}<i>"}
+        for number, row in enumerate(records(corpus))
+    ]
+    manifest = write_records(tmp_path / "<u>.csv", [*rows, rows[0] | {"path": "<em>gone.wav"}])
+    files = tmp_path / "report-files"
+    files.mkdir()
+    (files / "index.csv").write_text("file,caption\nstale.svg,\n../mine.csv,\n")
+    for path in (files / "stale.svg", files / "mine.csv", tmp_path / "mine.csv"):
+        path.touch()
+    metrics = evaluate(tmp_path, config="phonetic", data_manifest=manifest, data_store=store, folds=3)
+    assert (metrics["warnings"], metrics["failed"]) == ([], 1)
+    assert [path.exists() for path in (files / "stale.svg", files / "mine.csv", tmp_path / "mine.csv")] == [0, 1, 1]
+
+    page = Page(tmp_path / "report.html")
+    assert all(text in page.text for text in [*MARKUP, "<b>speaker00", "0<i>", "<u>.csv", "<em>gone.wav"])
+    assert not {"script", "b", "i", "u", "em", "link"} & {tag for tag, _ in page.tags}
+    assert all(own["src"].startswith("data:image/svg+xml;base64,") for tag, own in page.tags if tag == "img")
+    assert all((tmp_path / own["href"]).exists() for tag, own in page.tags if tag == "a" and own["href"][0] != "#")
+    figures = {path.stem: ElementTree.parse(path) for path in files.glob("*.svg")}
+    assert set(figures) == {"confusion", "shortcuts", "amount-of-speech", "phones", "calibration"}
+    for name in ("confusion", "amount-of-speech"):
+        assert set(MARKUP) <= {node.text for node in figures[name].iter("{http://www.w3.org/2000/svg}text")}
+    assert [row["class"] for row in read_csv(files / "classes.csv")] == [MARKUP[0], f"'{MARKUP[1]}", "average"]
+    (whole,) = (row for row in read_csv(files / "amount-of-speech.csv") if row["recordings joined"] == "1")
+    assert float(whole["UAR"]) == pytest.approx(metrics["uar"])
+    assert read_csv(files / "splits.csv")[0]["all"] == "12 / 25"
+
+
+def test_a_fitted_models_shortcuts_say_what_they_learnt_from(corpus, store, tmp_path):
+    rows = [row | {"split": "train" if number < 16 else "test"} for number, row in enumerate(records(corpus))]
+    data = {"data_store": store, "out": tmp_path, "data_manifest": write_records(tmp_path / "m.csv", rows)}
+    assert run("fit", config="phonetic", **data) == 0
+    for without, words in (
+        ((), "16 recordings of the train split"),
+        (("split",), "cross-validated"),
+        (("split", "speaker"), "was not made"),
+    ):
+        write_records(tmp_path / "m.csv", rows, without)
+        assert run("test", ckpt_path=tmp_path / "model.ckpt", **data) == 0
+        assert words in Page(tmp_path / "report.html").text
+
+
+def test_the_visual_paper_reads_each_video_once(corpus, tmp_path, monkeypatch):
+    passes, extract = [], Extraction.run
+
+    def spy(self, *arguments):
+        passes.append(isinstance(self.frontend.reader(), VideoReader))
+        return extract(self, *arguments)
+
+    monkeypatch.setattr(Extraction, "run", spy)
+    manifest = write_records(tmp_path / "m.csv", records(corpus)[::2])
+    line = ["--data.manifest", manifest, "--out", tmp_path, "--model.head.sizes", "[8,16]", "--model.head.starts", 1]
+    assert run("paper", "visual", *line) == 0
+    assert sum(passes) == 1
+    table = {row["descriptor"]: row for row in read_csv(tmp_path / "report-files/descriptors.csv")}
+    assert list(table) == ["PCA", "DCT", "DWT", "LBP", "HOG"]
+    assert float(table["DCT"]["UAR"]) == json.loads((tmp_path / "metrics.json").read_text())["uar"]
+    assert len(read_csv(tmp_path / "report-files/vocabulary-size.csv")) == 10
+    assert [row["all"] for row in read_csv(tmp_path / "report-files/splits.csv")] == [
+        "6 / 6",
+        "3 / 3",
+        "3 / 3",
+        "12 / 12",
+    ]
+    assert re.search(r"have not had MOBIO", Page(tmp_path / "report.html").text)
+
+
+def test_the_audio_paper_compares_its_systems(corpus, store, tmp_path):
+    line = ["--data.manifest", corpus, "--data.store", store, "--out", tmp_path, "--protocol", "kfold", "--folds", 2]
+    assert run("paper", "audio", *line) == 0
+    systems, sizes = (read_csv(tmp_path / f"report-files/{name}.csv") for name in ("systems", "feature-set-size"))
+    assert [row["system"] for row in systems] == ["LDA without F0"] * 3 + ["LDA with F0", "HMM baseline"]
+    assert [row["training speakers"] for row in systems] == ["2", "5", "6", "6", "6"]
+    uar = json.loads((tmp_path / "metrics.json").read_text())["uar"]
+    assert float(systems[3]["average (UAR)"]) == float(sizes[2]["UAR"]) == uar
+    features = [float(row["mean features for a phone"]) for row in sizes]
+    assert features == sorted(features) and features[0] < features[-1]
