@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from support import write_encoder
 
 from accent_torch.data.synthetic import write_corpus
 
@@ -38,3 +39,9 @@ def corpus(tmp_path_factory):
 def store(tmp_path_factory):
     """For the features of `corpus`, so that they are extracted once."""
     return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    write_encoder(folder := tmp_path_factory.mktemp("encoder"))
+    return str(folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import torch
 
 from accent_torch.cli import main
 from accent_torch.data.store import Store
@@ -140,3 +141,26 @@ def assert_same(actual, expected, tolerance=1e-3):
             np.testing.assert_allclose(actual[name], expected[name], atol=tolerance, rtol=0, err_msg=name)
         else:
             np.testing.assert_array_equal(actual[name], expected[name], err_msg=name)
+
+
+def write_encoder(folder, family="whisper"):
+    """A three-layer model with random weights, saved as one from the hub would be."""
+    import transformers
+
+    torch.manual_seed(0)
+    if family == "whisper":
+        sizes = {
+            "encoder_attention_heads": 2,
+            "decoder_attention_heads": 2,
+            "encoder_ffn_dim": 32,
+            "decoder_ffn_dim": 8,
+        }
+        config = transformers.WhisperConfig(d_model=16, encoder_layers=3, decoder_layers=1, init_std=0.2, **sizes)
+        model = transformers.WhisperForConditionalGeneration(config)
+    else:
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "conv_dim": [8] * 7}
+        model = transformers.AutoModelForCTC.from_config(
+            transformers.AutoConfig.for_model(family, num_hidden_layers=3, **sizes)
+        )
+    model.save_pretrained(folder)
+    return model.eval()

@@ -7,8 +7,8 @@ import torch
 import accent_torch
 from accent_torch.classifier import Classifier
 from accent_torch.data.manifest import Row, read_manifest
-from accent_torch.frontends import MouthFeatures, SegmentFeatures, SpeechFrames
-from accent_torch.heads import PhoneLDA, PhoneRecognisers, VisualWords
+from accent_torch.frontends import MouthFeatures, SegmentFeatures, SpeechEncoder, SpeechFrames
+from accent_torch.heads import DeepPhoneLDA, PhoneLDA, PhoneRecognisers, PooledLDA, SoftWords, VisualWords
 from accent_torch.workspace import Workspace
 
 LAYERS = [
@@ -51,13 +51,22 @@ def run_with_another_default_device(classifier, rows, folder):
     "make",
     [
         lambda: Classifier(SpeechFrames(), PhoneRecognisers()),
-        lambda: Classifier(SegmentFeatures(), PhoneLDA(normalise=True, pooling=0.5)),
+        lambda: Classifier(
+            SegmentFeatures(), PhoneLDA(1, True, pooling=0.5, standardise=True, rhythm=True, saturation=1)
+        ),
         lambda: Classifier(MouthFeatures(outputs=["dct", "dwt", "lbp", "hog", "roi", "landmarks"]), VisualWords("pca")),
+        lambda: Classifier(MouthFeatures(), SoftWords(["still-dct", "lips"], words=8)),
     ],
 )
 def test_every_tensor_follows_the_models_device(corpus, tmp_path, make):
     rows = read_manifest(corpus)[:8]
     assert run_with_another_default_device(make(), rows, tmp_path) == [row.label for row in rows]
+
+
+@pytest.mark.parametrize("head", [DeepPhoneLDA, PooledLDA])
+def test_the_encoders_tensors_follow_it_too(corpus, encoder, tmp_path, head):
+    rows, classifier = read_manifest(corpus)[:8], Classifier(SpeechEncoder(encoder), head())
+    assert run_with_another_default_device(classifier, rows, tmp_path) == [row.label for row in rows]
 
 
 def test_the_trackers_tensors_follow_it_too(real_data, tmp_path):

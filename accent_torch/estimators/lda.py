@@ -51,8 +51,12 @@ class Moments:
     def covariance(self, shrinkage: float | Tensor = 0) -> Float[Tensor, "*group dim dim"]:
         """The pooled covariance within classes, with every correlation reduced by the fraction `shrinkage`."""
         within = (self.scatter - self.sums.mT @ self.means()) / self.counts.sum(-1).clamp(min=1)[..., None, None]
-        off_diagonal = 1 - torch.eye(within.shape[-1], dtype=within.dtype, device=within.device)
-        return within * (1 - (within.new_ones(()) * shrinkage)[..., None, None] * off_diagonal)
+        return shrink(within, shrinkage)
+
+
+def shrink(covariance: Float[Tensor, "*group dim dim"], shrinkage: float | Tensor) -> Float[Tensor, "*group dim dim"]:
+    off_diagonal = 1 - torch.eye(covariance.shape[-1], dtype=covariance.dtype, device=covariance.device)
+    return covariance * (1 - (covariance.new_ones(()) * shrinkage)[..., None, None] * off_diagonal)
 
 
 def restrict(covariance: Float[Tensor, "*group dim dim"], keep: Bool[Tensor, "*group dim"]) -> Tensor:

@@ -5,6 +5,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from accent_torch.estimators.lda import LDA, Moments
 from accent_torch.estimators.selection import NestedLDA, rank, screen, smallest_size
+from accent_torch.estimators.shared_lda import SharedLDA, SharedMoments
 
 
 @pytest.fixture
@@ -76,3 +77,24 @@ def test_every_set_size_scores_as_its_own_refitted_model(data):
 def test_the_papers_set_sizes():
     hits = torch.tensor([[80.0, 91, 96, 100, 99], [0, 0, 0, 0, 0]])
     assert [smallest_size(hits, share).tolist() for share in (1, 0.95, 0.9)] == [[4, 5], [3, 5], [2, 5]]
+
+
+@pytest.mark.parametrize("own", [0, 0.999999])
+def test_shared_discriminants_range_from_one_covariance_to_one_for_each_group(data, own, device):
+    rows, labels, groups = data
+    on_device = [part.to(device) for part in data]
+    ours = SharedLDA(0).borrow(SharedMoments.of(*on_device, 3, torch.eye(2, device=device), own))(*on_device[::2]).cpu()
+    for group in range(2):
+        mine = groups == group
+        if own:
+            expected = reference(rows[mine], labels[mine]).decision_function(rows[mine])
+        else:
+            expected = reference(rows, 3 * groups + labels).decision_function(rows[mine])[:, 3 * group : 3 * group + 3]
+        np.testing.assert_allclose(ours[mine].diff(), np.diff(expected), atol=0.02, rtol=0.01)
+
+
+def test_a_small_class_is_not_held_back_by_the_noise_in_its_mean():
+    labels = torch.tensor([0] * 300 + [1] * 300 + [2] * 10)
+    moments = SharedMoments.of(torch.randn(610, 100), labels, 0 * labels, 3, torch.eye(1))
+    scores = SharedLDA(1.0).borrow(moments)(torch.randn(3000, 100)).mean(0)
+    assert abs(scores[2] - scores[0]) < 1.5  # 100 / (2 * 10) without the correction

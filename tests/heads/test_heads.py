@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from accent_torch.data import phones
-from accent_torch.heads import PhoneLDA, Targets, VisualWords
+from accent_torch.heads import DeepPhoneLDA, PhoneLDA, PooledLDA, SoftWords, Targets, VisualWords
 from accent_torch.ragged import Ragged
 
 LABELS = torch.arange(30) % 3
@@ -25,6 +25,27 @@ def lips(labels):
     }
 
 
+def shapes(labels):
+    """Only the order of the lips' movement depends on the class."""
+    bumps = 4 * (torch.arange(21) // 7 == labels[:, None])[..., None] * (torch.arange(32) < 8)
+    return {
+        name: Ragged.from_list(list(torch.randn(len(labels), 21, 32) + bumps * (name == "lips")))
+        for name in ("dct", "lips")
+    }
+
+
+def encoded(labels):
+    """Only the second layer tells the classes apart."""
+    batch = speech(labels)
+    useful = batch["vector"].with_values(batch["vector"].values[:, :14].half())
+    layers = {"1": useful.with_values(torch.randn_like(useful.values)), "2": useful}
+    stretches = useful.with_values(torch.tensor([0.0, 2]).double().expand(len(useful.values), 2))
+    return {f"{span}:{n}": rows for span in ("segments", "stretches") for n, rows in layers.items()} | {
+        "phone": batch["phone"],
+        "stretch": stretches,
+    }
+
+
 def part(batch, items):
     return {name: Ragged.from_list(rows.unbind()[items]) for name, rows in batch.items()}
 
@@ -33,6 +54,10 @@ HEADS = [
     (lambda: PhoneLDA(), speech),
     (lambda: PhoneLDA(None, normalise=True, shrinkage=0.1, pooling=0.8), speech),
     (lambda: VisualWords(sizes=[16, 32], radius=0), lips),
+    (lambda: PhoneLDA(None, True, 0.03, 0.8, standardise=True, rhythm=True, saturation=1.5), speech),
+    (lambda: SoftWords(["dct", "lips"], words=8), shapes),
+    (lambda: DeepPhoneLDA([1, 2]), encoded),
+    (lambda: PooledLDA([1, 2]), encoded),
 ]
 
 
@@ -87,3 +112,35 @@ def test_normalising_removes_a_recordings_channel():
     channel = torch.randn(30, 67)[batch["vector"].owners] * (torch.arange(67) < 15)
     coloured = batch | {"vector": batch["vector"].with_values(batch["vector"].values + channel)}
     torch.testing.assert_close(head(coloured), head(batch), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("make", "data"), HEADS)
+def test_an_understudy_has_not_learnt_the_labels_of_its_fold(make, data):
+    """Labels unrelated to the features can only be got right by having learnt them."""
+    labels, hits = torch.arange(90) % 3, 0
+    batch, targets = data(labels[torch.randperm(90)]), Targets(labels, torch.arange(90) % 5, labels >= 0, 3)
+    (head := make()).fit([batch], targets)
+    for fold in range(5):
+        hits += (head.understudy(fold, [batch], targets)(batch).argmax(1) == labels)[fold::5].sum()
+    assert hits < 45
+    assert (head(batch).argmax(1) == labels).sum() > hits
+
+
+@pytest.mark.parametrize("make", [DeepPhoneLDA, PooledLDA])
+def test_the_useful_layer_is_chosen_and_only_it_is_read(make):
+    assert (head := make([1, 2])).fit([encoded(LABELS)], TARGETS)["layer"] == 2
+    assert [column.partition(":")[2] for column in head.columns] == ["2", ""]
+
+
+def test_soft_words_keep_time_order_and_drop_a_useless_descriptor():
+    kept = SoftWords(["dct", "lips"], words=8).fit([shapes(LABELS)], TARGETS)["kept"]
+    assert {"time order", "lips"} <= set(kept)
+    assert "dct" not in kept
+
+
+def test_with_saturation_a_repeated_phone_counts_for_less():
+    (head := PhoneLDA(None, saturation=1.0)).fit([speech(LABELS)], TARGETS)
+    batch = speech(LABELS[:1], ["AA", "AA", "AA", "IY"])
+    weighted, head.saturation = head.segment_scores(batch).values, None
+    expected = torch.tensor([0.8, 0.8, 0.8, 1.6]).double()  # 1/4 and 1/2, scaled to a mean of 1
+    torch.testing.assert_close(weighted, head.segment_scores(batch).values * expected[:, None])
