@@ -186,7 +186,9 @@ def test_demo_and_the_python_examples(tmp_path, capsys, corpus, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/python.md").read_text(), re.DOTALL)
     exec("\n".join(examples), {})
-    assert "speaker01-0 ok synthetic-wide" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "speaker01-0 ok synthetic-wide" in printed
+    assert "learnt [True, True, True, True]" in printed
     assert run("demo", write_records(tmp_path / "own.csv", records(corpus)[:8]), out=tmp_path / "own") == 0
     assert "predict --ckpt_path" in capsys.readouterr().out
 
