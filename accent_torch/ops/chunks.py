@@ -7,6 +7,7 @@ import platform
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from typing import TypeVar
 
@@ -26,14 +27,19 @@ def in_chunks(work: Callable[..., Result], *tensors: Tensor, size: int) -> list[
     rows, threads = len(tensors[0]), 1 if torch.compiler.is_compiling() else torch.get_num_threads()
     if tensors[0].device.type != "cpu":
         size, threads = size * _GPU_FACTOR, 1
-    count = 1 if 2 * rows <= size else min(math.ceil(rows / size / threads) * threads, rows)
+    count = 1 if rows <= max(1, size // 2) else min(math.ceil(rows / size / threads) * threads, rows)
     chunks = list(zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True))
-    if threads == 1 or count == 1:
+    if threads == 1:
         return [work(*chunk) for chunk in chunks]
-    gradients, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+    gradients, inference, default = (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_device(),
+    )
 
     def as_the_caller(chunk: tuple[Tensor, ...]) -> Result:
-        with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
+        device = nullcontext() if default.type == "cpu" else default
+        with torch.inference_mode(inference), torch.set_grad_enabled(gradients), device:
             return work(*chunk)
 
     return list(_workers(threads, os.getpid()).map(as_the_caller, chunks))
