@@ -12,6 +12,7 @@ import torch
 from accent_torch.data.decoder import Decoder
 from accent_torch.data.lanes import interleaved
 from accent_torch.data.manifest import Row
+from accent_torch.data.nvdec import gpu_decoders
 from accent_torch.data.store import Arrays, Store, digest_of
 from accent_torch.errors import Failure, InputError, ItemError
 from accent_torch.frontends import FrontEnd
@@ -68,7 +69,9 @@ class Extraction:
         """Process the rows with these indices."""
         results: dict[int, Result] = {}
         workers = usable_cores() if self.resources.num_workers is None else max(1, self.resources.num_workers)
-        lanes = partial(interleaved, reader=self.frontend.reader(), timeout_seconds=self.resources.timeout)
+        reader, timeout = self.frontend.reader(), self.resources.timeout
+        on_gpu = gpu_decoders(reader, timeout, self.frontend.device)
+        lanes = partial(interleaved, reader=reader, timeout_seconds=timeout, others=on_gpu)
 
         def settle(indices: Collection[int]) -> None:
             for index in indices:

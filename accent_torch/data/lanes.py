@@ -64,8 +64,12 @@ def interleaved(
     workers: int,
     budget: int,
     timeout_seconds: float,
+    others: Sequence[Decoder] = (),
 ) -> Iterator[Iterator[tuple[int, Any]]]:
-    """Give (item, event) pairs. Lanes take turns, so the order never depends on which decoder was quicker."""
+    """Give (item, event) pairs. Lanes take turns, so the order never depends on which decoder was quicker.
+
+    The `others` get lanes beside those of the `workers`.
+    """
 
     def events(share: Sequence[int], decoder: Decoder) -> Iterator[tuple[int, Any]]:
         return ((item, event) for item in share for event in events_of(item, decoder))
@@ -78,7 +82,7 @@ def interleaved(
                 active.append(lane)
                 yield event
 
-    decoders = [Decoder(reader, timeout_seconds) for _ in range(min(workers, len(items)))]
+    decoders = [*others, *(Decoder(reader, timeout_seconds) for _ in range(workers))][: len(items)]
     lanes = [
         _Lane(decoder, events(items[first :: len(decoders)], decoder), max(1, budget // len(decoders)))
         for first, decoder in enumerate(decoders)

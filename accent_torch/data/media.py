@@ -46,13 +46,17 @@ def video_stream(container: InputContainer) -> av.VideoStream | None:
     return next((s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic), None)
 
 
+def start_seconds(container: InputContainer) -> float:
+    return (container.start_time or 0) / av.time_base
+
+
 def timed_frames(container: InputContainer, stream: Any, start: float = 0.0) -> Iterator[tuple[float, Any]]:
     """Decode from `start` or earlier. Each frame comes with its time in seconds from the start of the file."""
     is_audio = stream.type == "audio"
     if stream.codec_context is None:
         raise ItemError("unknown codec", f"no decoder for the {stream.type} track")
     # Sound alone starts with its first sample, whatever the encoder's delay does to the timestamps.
-    origin = (container.start_time or 0) / av.time_base if video_stream(container) else None
+    origin = start_seconds(container) if video_stream(container) else None
     expected, bad_packets = 0.0, 0
     seek_to = start - 1 if start > _SEEK_BEYOND_SECONDS else None
     back_off, first = 4.0, True

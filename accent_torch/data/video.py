@@ -1,7 +1,7 @@
 """Video frames chosen by timestamp, upright, as 8-bit limited-range YUV planes with square pixels."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import av
 import numpy as np
+from av.container import InputContainer
 from av.video.reformatter import ColorRange, VideoReformatter
 from numpy.typing import NDArray
 
@@ -49,11 +50,35 @@ class VideoPiece(NamedTuple):
         return self.luma.shape[1:], self.points is None, self.mouth_only
 
 
+class FrameSource:
+    """Decodes one stream with FFmpeg. A subclass may keep its planes on a GPU instead."""
+
+    def __init__(self, path: Path, container: InputContainer, stream: av.VideoStream) -> None:
+        self.path, self.container, self.stream = path, container, stream
+        self.upright: Upright | None = None
+
+    def frames(self, start: float) -> Iterator[tuple[float, Any]]:
+        return timed_frames(self.container, self.stream, start)
+
+    def planes(self, frame: Any) -> tuple[list[Plane], tuple[float, float]]:
+        """The Y, U and V planes, and their scale."""
+        self.upright = self.upright or Upright(frame, float(self.stream.sample_aspect_ratio or 1))
+        return self.upright(frame), self.upright.scale
+
+    def thumbnail(self, luma: Plane) -> NDArray[np.int16]:
+        return luma[::4, ::4].astype(np.int16)
+
+
+Source = Callable[[Path, InputContainer, av.VideoStream], FrameSource]
+
+
 @dataclass(frozen=True)
 class VideoReader:
     frame_rate: float
     trim_silence: bool
     piece_bytes: int = 12 << 20
+    source: Source = FrameSource
+    stack: Callable[[list[Any]], Any] = np.stack
 
     def __call__(self, row: Row) -> Iterator[VideoPiece]:
         path = row.locate(row.path)
@@ -62,15 +87,16 @@ class VideoReader:
         except InputError as error:
             raise ItemError("bad landmarks", str(error)) from None
         start, end = speech_span(path, row.start, row.end) if self.trim_silence else (row.start, row.end)
-        frames = read_frames(
-            path, self.frame_rate, start, end, numbered=landmarks is not None and not landmarks.by_time
-        )
+        numbered = landmarks is not None and not landmarks.by_time
+        frames = read_frames(path, self.frame_rate, start, end, numbered, self.source)
         for first in frames:
-            count = KEY_INTERVAL * min(16, max(1, self.piece_bytes // (KEY_INTERVAL * first.planes[0].size * 3 // 2)))
+            count = KEY_INTERVAL * min(16, max(1, self.piece_bytes // (KEY_INTERVAL * first.planes[0].nbytes * 3 // 2)))
             piece = [first, *islice(frames, count - 1)]
-            luma = np.stack([frame.planes[0] for frame in piece])
-            tracked = landmarks is None and not row.mouth_only
-            chroma = np.array([frame.planes[1:] for frame in piece]) if tracked else luma[:, None, :0, :0]
+            luma = self.stack([frame.planes[0] for frame in piece])
+            chroma = luma[:, None, :0, :0]
+            if landmarks is None and not row.mouth_only:
+                chroma = self.stack([plane for frame in piece for plane in frame.planes[1:]])
+                chroma = chroma.reshape(len(piece), 2, *chroma.shape[1:])
             points = None
             if landmarks is not None:
                 given = np.stack([landmarks.at(frame.number, frame.seconds) for frame in piece])
@@ -80,7 +106,9 @@ class VideoReader:
             )
 
 
-def read_frames(path: Path, rate: float, start: float, end: float | None, numbered: bool = False) -> Iterator[Frame]:
+def read_frames(
+    path: Path, rate: float, start: float, end: float | None, numbered: bool = False, source: Source = FrameSource
+) -> Iterator[Frame]:
     """At most `rate` frames a second, none repeating the one before. `numbered` counts frames, so it cannot seek."""
     with open_media(path) as container:
         if (stream := video_stream(container)) is None:
@@ -90,23 +118,22 @@ def read_frames(path: Path, rate: float, start: float, end: float | None, number
                 raise ItemError("frame too large", f"{stream.width}x{stream.height}; the limit is 8192x8192")
             stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
             stream.codec_context.thread_count = 1  # there is a decoder process for each core
-        upright, anchor, last_tick, last_picture = None, 0.0, -1, None
-        for number, (seconds, frame) in enumerate(timed_frames(container, stream, 0 if numbered else start)):
+        decoded, anchor, last_tick, last_picture = source(path, container, stream), None, -1, None
+        for number, (seconds, frame) in enumerate(decoded.frames(0 if numbered else start)):
             if end is not None and seconds >= end - 1e-6:
                 break
             if seconds < start - 1e-6:
                 continue
-            if upright is None:
-                upright, anchor = _Upright(frame, float(stream.sample_aspect_ratio or 1)), seconds
+            anchor = seconds if anchor is None else anchor
             # A frame stands for a tick even if it comes a little early, so jitter in the timestamps drops none.
             if (tick := math.floor((seconds - anchor) * rate + 0.3)) <= last_tick:
                 continue
-            planes = upright(frame)
-            picture = planes[0][::4, ::4].astype(np.int16)
+            planes, scale = decoded.planes(frame)
+            picture = decoded.thumbnail(planes[0])
             if last_picture is None or not _repeats(picture, last_picture):
                 last_tick, last_picture = tick, picture
-                yield Frame(number, seconds, planes, upright.scale)
-        if upright is None:
+                yield Frame(number, seconds, planes, scale)
+        if anchor is None:
             raise ItemError("no frames", "the span lies outside the video" if start else "")
 
 
@@ -115,7 +142,11 @@ def _repeats(picture: NDArray[np.int16], previous: NDArray[np.int16]) -> bool:
     return bool(np.abs(picture - previous).max() <= 2)
 
 
-class _Upright:
+def _full_range(frame: av.VideoFrame) -> bool:
+    return frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
+
+
+class Upright:
     """Converts every frame of a stream to the size and orientation that its first one is displayed in."""
 
     def __init__(self, first: av.VideoFrame, pixel_aspect: float) -> None:
@@ -130,16 +161,22 @@ class _Upright:
         scale = self.width / first.width, self.height / first.height
         self.scale = (scale[1], scale[0]) if self.transposed else scale
 
+    def must_reformat(self, frame: av.VideoFrame) -> bool:
+        return _full_range(frame) or (frame.format.name, frame.width, frame.height) != (
+            "yuv420p",
+            self.width,
+            self.height,
+        )
+
     def __call__(self, frame: av.VideoFrame) -> list[Plane]:
-        full_range = frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
-        if full_range or (frame.format.name, frame.width, frame.height) != ("yuv420p", self.width, self.height):
+        if self.must_reformat(frame):
             frame = self.reformatter.reformat(
                 frame,
                 self.width,
                 self.height,
                 "yuv420p",
                 interpolation="BICUBIC",
-                src_color_range=ColorRange.JPEG if full_range else ColorRange.MPEG,
+                src_color_range=ColorRange.JPEG if _full_range(frame) else ColorRange.MPEG,
                 dst_color_range=ColorRange.MPEG,
                 threads=1,
             )

@@ -6,6 +6,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from accent_torch.estimators.lda import Moments, restrict
+from accent_torch.ops.chunks import joined
 from accent_torch.ops.groups import Blocks
 
 
@@ -37,9 +38,13 @@ def rank(moments: Moments, keep: Bool[Tensor, "group dim"], shrinkage: float = 0
     precision = torch.cholesky_inverse(factor).contiguous()
     share = (moments.counts / moments.counts.sum(1, keepdim=True).clamp(min=1))[:, None]
     weights = precision @ ((means - (means * share).sum(2, keepdim=True)) * share.sqrt())
-    groups, dropped = torch.arange(len(keep), device=keep.device), []
-    penalty = kept.double() - 1
-    for _ in range(features.shape[1]):
+    return features.gather(1, joined(_eliminate, precision, weights, kept.double() - 1, size=128))
+
+
+def _eliminate(precision: Tensor, weights: Tensor, penalty: Tensor) -> Int[Tensor, "group width"]:
+    """The features in reverse order of dropping. Each drop is a rank-one update, made in place."""
+    groups, dropped = torch.arange(len(penalty), device=penalty.device), []
+    for _ in range(penalty.shape[1]):
         loss = weights.square().sum(2) / precision.diagonal(0, 1, 2).clamp(min=1e-30)
         worst = (loss + penalty).argmin(1)
         dropped.append(worst)
@@ -48,7 +53,7 @@ def rank(moments: Moments, keep: Bool[Tensor, "group dim"], shrinkage: float = 0
         scaled = (column / column[groups, worst, None])[..., None]
         weights.addcmul_(scaled, weights[groups, worst][:, None], value=-1)
         precision.addcmul_(scaled, column[:, None], value=-1)
-    return features.gather(1, torch.stack(dropped[::-1], 1))
+    return torch.stack(dropped[::-1], 1)
 
 
 def _factorise(moments: Moments, features: Tensor, kept: Tensor, shrinkage: float) -> tuple[Tensor, Tensor]:

@@ -106,7 +106,7 @@ class MouthFeatures(FrontEnd):
         pieces = [piece for item in items for piece in item]
         lengths = torch.tensor([sum(len(piece.times) for piece in item) for item in items], device=self.device)
         times = Ragged(self.upload([piece.times for piece in pieces]), lengths)
-        luma = self.upload([piece.luma for piece in pieces])
+        luma = self._planes([piece.luma for piece in pieces])
         memory, last_roi, last_time, troubles = map(
             torch.stack, zip(*(state or self._fresh() for state in states), strict=True)
         )
@@ -117,7 +117,7 @@ class MouthFeatures(FrontEnd):
             trouble = is_blank(rois)[:, None] & torch.tensor([False, False, True], device=self.device)
         else:
             if pieces[0].points is None:
-                frames = Frames(luma, self.upload([piece.chroma for piece in pieces]))
+                frames = Frames(luma, self._planes([piece.chroma for piece in pieces]))
                 points, memory = self._part("tracker")(frames, lengths, memory)
             else:
                 points = self.upload([piece.points for piece in pieces if piece.points is not None])
@@ -151,6 +151,11 @@ class MouthFeatures(FrontEnd):
         return batch, [
             ClipState(*state) for state in zip(memory, rois[last], usable_times[last], troubles, strict=True)
         ]
+
+    def _planes(self, planes: Sequence[Any]) -> Tensor:
+        """As `upload`, but those from the GPU's decoder are on the device already."""
+        parts = [torch.as_tensor(part, device=self.device) for part in planes]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _fresh(self) -> ClipState:
         nothing = self._here.new_full((1 + MAX_FACES, 4), torch.nan)

@@ -1,7 +1,9 @@
 """Transcripts from a pretrained Whisper or CTC recogniser, for recordings that come with none."""
 
+import json
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,24 +19,31 @@ from accent_torch.data.store import Arrays
 from accent_torch.data.waveforms import Excerpt, ExcerptReader
 from accent_torch.errors import InputError, ItemError
 from accent_torch.frontends.base import FrontEnd
+from accent_torch.frontends.pretrained import model_folder
+from accent_torch.frontends.whisper import Whisper
 
 _RATE = 16_000
 _MAX_TOKENS_PER_SECOND = 7
 
 
-def model_folder(name: str) -> Path:
-    """A local folder, or a download from the Hugging Face hub. Only settings and safetensors files are fetched."""
-    if Path(name).is_dir():
-        return Path(name)
-    from huggingface_hub import snapshot_download
+def _fetched_whisper(name: str) -> Path | None:
+    """A Whisper that the hub's cache already holds whole, found without the hub's client or a request."""
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
-    except Exception as error:
-        raise InputError(
-            f'The recogniser "{name}" is not a folder, and could not be fetched from the Hugging Face hub '
-            f"({type(error).__name__}). Give --data.recogniser a folder that holds it, or give transcripts."
-        ) from None
+    root = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    with suppress(OSError, ValueError):
+        folder = root / "snapshots" / (root / "refs" / "main").read_text().strip()
+        needed = "config.json", "generation_config.json", "vocab.json", "model.safetensors"
+        if not Path(name).is_dir() and all((folder / file).is_file() for file in needed):
+            return folder
+    return None
+
+
+def _digest(file: Path) -> str:
+    """The hub's cache names each large file by its SHA-256, which saves reading it."""
+    blob = file.resolve()
+    named = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
+    return blob.name[:32] if named else Digests().of(file)
 
 
 class Transcriber(FrontEnd):
@@ -44,11 +53,11 @@ class Transcriber(FrontEnd):
 
     @cached_property
     def folder(self) -> Path:
-        return model_folder(self.model)
+        return _fetched_whisper(self.model) or model_folder(self.model, "--data.recogniser")
 
     def fingerprint(self) -> dict[str, Any]:
         files = sorted(file for file in self.folder.iterdir() if file.suffix in (".json", ".txt", ".safetensors"))
-        return super().fingerprint() | {"model": {file.name: Digests().of(file) for file in files}}
+        return super().fingerprint() | {"model": {file.name: _digest(file) for file in files}}
 
     def inputs(self, row: Row, digests: Digests) -> object:
         return None
@@ -62,22 +71,21 @@ class Transcriber(FrontEnd):
         return ExcerptReader()
 
     @cached_property
-    def _loaded(self) -> tuple[Any, Any]:
-        import transformers
-
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
+    def _loaded(self) -> Any:
+        """A Whisper, or a CTC model with its processor."""
         try:
-            whisper = (
-                transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False).model_type == "whisper"
-            )
-            kind = transformers.AutoModelForSpeechSeq2Seq if whisper else transformers.AutoModelForCTC
-            model = kind.from_pretrained(
+            if json.loads((self.folder / "config.json").read_bytes())["model_type"] == "whisper":
+                return Whisper(self.folder, self.device)
+            import transformers
+
+            transformers.logging.set_verbosity_error()
+            transformers.logging.disable_progress_bar()
+            model = transformers.AutoModelForCTC.from_pretrained(
                 self.folder, trust_remote_code=False, use_safetensors=True, dtype=torch.float32
             )
             processor = transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            cause = str(error).partition("\n")[0]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
             raise InputError(
                 f'"{self.model}" is not a Whisper or CTC recogniser with safetensors weights: {cause}'
             ) from None
@@ -92,7 +100,7 @@ class Transcriber(FrontEnd):
         ]
         texts = dict.fromkeys(range(len(excerpts)), "")
         if audible:
-            recognise = self._whisper if self._loaded[0].config.model_type == "whisper" else self._ctc
+            recognise = self._whisper if isinstance(self._loaded, Whisper) else self._ctc
             # At a usual level: Whisper takes very quiet speech for silence.
             texts |= zip(
                 audible, recognise([excerpts[i] / np.abs(excerpts[i]).max() / 2 for i in audible]), strict=True
@@ -122,41 +130,40 @@ class Transcriber(FrontEnd):
 
     def _whisper(self, excerpts: Sequence[Samples]) -> list[str]:
         """Greedy decoding, keeping only text that Whisper itself takes for speech and is sure of."""
-        model, processor = self._loaded
-        tokenizer, settings = processor.tokenizer, model.generation_config
-        prompt = [settings.decoder_start_token_id, settings.no_timestamps_token_id]
-        if getattr(settings, "is_multilingual", False):
-            if f"<|{self.language}|>" not in settings.lang_to_id:
-                raise InputError(f'"{self.model}" does not know the language "{self.language}".')
-            prompt[1:1] = [settings.lang_to_id[f"<|{self.language}|>"], settings.task_to_id["transcribe"]]
-        end, no_speech = tokenizer.eos_token_id, settings.no_timestamps_token_id - 1
-        spectra = processor.feature_extractor(
-            list(excerpts), sampling_rate=_RATE, return_tensors="pt", device=str(self.device)
-        )
-        parts = spectra.input_features.to(self.device).split(64 if self.device.type == "cuda" else 1)
-        encoded = torch.cat([model.get_encoder()(part).last_hidden_state for part in parts])
+        model, settings = self._loaded, self._loaded.generation
+        try:
+            prompt = [settings["decoder_start_token_id"], settings["no_timestamps_token_id"]]
+            if settings.get("is_multilingual"):
+                if f"<|{self.language}|>" not in settings["lang_to_id"]:
+                    raise InputError(f'"{self.model}" does not know the language "{self.language}".')
+                prompt[1:1] = [settings["lang_to_id"][f"<|{self.language}|>"], settings["task_to_id"]["transcribe"]]
+        except KeyError as error:
+            raise InputError(f'"{self.model}": its generation_config.json lacks {error}.') from None
+        end, no_speech, size = model.end, prompt[-1] - 1, 64 if self.device.type == "cuda" else 1
+        waveforms = [torch.from_numpy(samples).to(self.device) for samples in excerpts]
+        encoded = torch.cat([model.encode(waveforms[first : first + size]) for first in range(0, len(excerpts), size)])
 
         limits = torch.tensor([10 + _MAX_TOKENS_PER_SECOND * len(s) // _RATE for s in excerpts], device=self.device)
         tokens = limits.new_full((len(excerpts), int(limits.max())), end)
         active, total = torch.arange(len(excerpts), device=self.device), encoded.new_zeros(len(excerpts))
-        latest, cache, done = limits.new_tensor(prompt).expand(len(excerpts), -1), None, limits < 0
+        latest, memory, done = limits.new_tensor(prompt).expand(len(excerpts), -1), model.listen(encoded), limits < 0
         for step in range(tokens.shape[1]):
-            output = model(encoder_outputs=(encoded,), decoder_input_ids=latest, cache=cache, use_cache=True)
+            logits = model.decode(latest, memory)
             if not step:
-                silent = output.logits[:, 0].softmax(-1)[:, no_speech]
+                silent = logits[:, 0].softmax(-1)[:, no_speech]
             # Notes such as "[music]" are left possible: forbidding them makes Whisper invent words instead.
-            score, best = output.logits[:, -1, : end + 1].log_softmax(-1).max(-1)
-            tokens[active, step], cache = best.masked_fill(done, end), output.cache
+            score, best = logits[:, -1, : end + 1].log_softmax(-1).max(-1)
+            tokens[active, step] = best.masked_fill(done, end)
             total[active] += score * ~done
             done = done | (best == end) | (step + 1 >= limits[active])
             if not len(going := (~done).nonzero()[:, 0]):
                 break
-            if len(going) <= 0.75 * len(active):  # dropping finished excerpts copies the cache, so not at every step
-                cache.batch_select_indices(going)
-                active, encoded, best, done = active[going], encoded[going], best[going], done[going]
+            if len(going) <= 0.75 * len(active):  # dropping finished excerpts copies the memory, so not at every step
+                memory = {name: seen[:, going] for name, seen in memory.items()}
+                active, best, done = active[going], best[going], done[going]
             latest = best[:, None]
         sure = ((total / ((tokens != end).sum(1) + 1) > -1) & (silent < 0.6)).tolist()
-        texts = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        texts = map(model.text, tokens.tolist())
         return [_spoken(text) * keep for text, keep in zip(texts, sure, strict=True)]
 
 

@@ -55,3 +55,17 @@ def test_balanced_sample_keeps_rare_classes():
     labels = torch.tensor([0] * 50 + [1] * 3 + [2] * 50)
     chosen = balanced_sample(labels, torch.arange(103) > 0, 13, seed=0)
     assert labels[chosen].bincount().tolist() == [5, 3, 5]
+
+
+def test_the_search_through_samples_ends_on_all_points_and_is_as_good(device):
+    points = torch.randn(70_000, 4) * torch.tensor([3, 2, 1, 1]) + torch.linspace(0, 9, 70_000)[:, None]  # not shuffled
+    for run, size in zip(kmeans(points.to(device), [3, 8], starts=3), [3, 8], strict=True):
+        assert run.inertia == pytest.approx(
+            torch.cdist(points, run.centres.cpu()).amin(1).square().sum().item(), rel=1e-4
+        )
+        assert run.inertia < 1.01 * sklearn.cluster.KMeans(size, n_init=3, random_state=0).fit(points.numpy()).inertia_
+
+
+def test_equally_near_centres_go_to_the_first(device):
+    centres = torch.tensor([[5.0], [1], [1], [-1]], device=device)
+    assert nearest(centres.new_tensor([[0], [2], [-3]]), [centres, centres[1:]]).tolist() == [[1, 0], [1, 0], [3, 2]]

@@ -46,3 +46,16 @@ def test_rotation_equals_scipy(seed):
     template, points = random.normal(size=(2, 13, 3))
     expected = Rotation.align_vectors(template - template.mean(0), points - points.mean(0))[0].as_matrix().T
     np.testing.assert_allclose(fit_rotation(torch.tensor(points)[None], torch.tensor(template))[0], expected, atol=1e-8)
+
+
+def test_sampling_repeats_the_border_and_does_not_depend_on_the_rest_of_the_batch(device):
+    images = torch.randint(256, (3, 1, 61, 83), dtype=torch.uint8, device=device)
+    boxes = torch.tensor([[10.0, 12, 30, 0.3], [70, 50, 40, -1], [-90, 300, 20, 0], [40, 30, 50, 2]], device=device)
+    maps, index = box_map(boxes, 16), torch.tensor([2, 0, 0, 1], device=device)
+    step = boxes.new_tensor([1, 1, 1, 3])
+    together = sample(images, maps, step, index)
+    for row in range(4):
+        assert sample(images[index[row], None], maps[row, None], step[row, None]).equal(together[row, None])
+    for image, places, found in zip(images[index[:3], 0].float().cpu(), maps.cpu(), together[:, 0].cpu(), strict=False):
+        expected = map_coordinates(image, [places[..., 1], places[..., 0]], order=1, mode="nearest")
+        np.testing.assert_allclose(found, expected, atol=0.01)

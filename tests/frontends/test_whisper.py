@@ -1,0 +1,41 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from accent_torch.errors import InputError
+from accent_torch.frontends.transcriber import Transcriber
+from accent_torch.frontends.whisper import Whisper
+
+
+@pytest.fixture
+def published(tmp_path):
+    """A tiny random model, saved as transformers saves it."""
+    sizes = {"attention_heads": 2, "ffn_dim": 24, "layers": 2}
+    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    tokens = {"pad_token_id": 4, "bos_token_id": 4, "eos_token_id": 4, "decoder_start_token_id": 5}
+    config = transformers.WhisperConfig(vocab_size=12, d_model=16, init_std=0.3, **sizes, **tokens)
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path)
+    (tmp_path / "vocab.json").write_text(json.dumps({"Ġcaf": 0, "Ã": 1, "©": 2, "!": 3, "<|endoftext|>": 4}))
+    return model
+
+
+@torch.no_grad()
+def test_logits_equal_those_of_transformers(published, tmp_path):
+    waveforms, tokens = [torch.randn(9000) / 9, torch.randn(50_000) / 99], torch.randint(12, (2, 5))
+    spectra = transformers.WhisperFeatureExtractor()([w.numpy() for w in waveforms], sampling_rate=16_000)
+    expected = published(torch.as_tensor(spectra.input_features), decoder_input_ids=tokens).logits
+    whisper = Whisper(tmp_path, torch.device("cpu"))
+    memory = whisper.listen(whisper.encode(waveforms))
+    found = torch.cat([whisper.decode(part, memory) for part in tokens.split([3, 1, 1], 1)], 1)
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
+    assert whisper.text([5, 0, 1, 2, 3, 4]) == " café!"
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "vocab.json", "config.json"])
+def test_a_damaged_file_is_refused_in_one_line(published, tmp_path, name):
+    (tmp_path / name).write_text("damaged")
+    with pytest.raises(InputError, match="is not a Whisper or CTC recogniser"):
+        Transcriber(str(tmp_path))._loaded  # noqa: B018
