@@ -39,9 +39,16 @@ class Variant(NamedTuple):
     sizing: bool = False  # it differs from the recipe only in the size of its feature sets
 
 
+class _Uncalibrated(Classifier):
+    """Only a variant's decisions are reported, and calibrating it would take five more fits."""
+
+    def calibrate(self, *_: Any, **__: Any) -> None:
+        pass
+
+
 def _changed(classifier: Classifier, **settings: Any) -> Classifier:
     head = Head.from_description(classifier.head.describe() | settings)
-    return Classifier(classifier.frontend, head, classifier.aligner)
+    return _Uncalibrated(classifier.frontend, head, classifier.aligner)
 
 
 def paper_protocol(
@@ -82,7 +89,7 @@ def paper_protocol(
         Variant("LDA with F0", _changed(recipe, f0=True)),
     ]
     if baseline:
-        variants.append(Variant("HMM baseline", Classifier(SpeechFrames(), PhoneRecognisers(), recipe.aligner)))
+        variants.append(Variant("HMM baseline", _Uncalibrated(SpeechFrames(), PhoneRecognisers(), recipe.aligner)))
     for size in _SET_SIZES:
         variants.append(Variant("all" if size is None else f"{size:.0%}", _changed(recipe, set_size=size), sizing=True))
     return protocol, *planned, variants

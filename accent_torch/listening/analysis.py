@@ -116,7 +116,7 @@ def effects(answers: Sequence[Answer], excerpts: Sequence[Prediction]) -> dict[s
         shares, rows = _shares(answers, [a.right for a in answers], groups), tables.setdefault(name, [])
         for level, right in shares.items():
             own = [answer for answer, group in zip(answers, groups, strict=True) if group == level]
-            lead = _estimate(right - next(iter(shares.values()))) if rows else None
+            lead = _estimate(right - next(iter(shares.values()))) if rows else ""
             theirs = [model[a.segment.id] for a in own if a.segment.id in model]
             strength = fmean(a.strength for a in own)
             rows.append(

@@ -39,6 +39,10 @@ class Answer(NamedTuple):
     strength: int
 
     @property
+    def simulated(self) -> bool:
+        return "simulated" in self.listener.casefold()
+
+    @property
     def right(self) -> bool:
         return self.accent == self.segment.label
 

@@ -90,7 +90,7 @@ class Cutter:
                     usable = True
                     yield cut
             if not usable:
-                raise ItemError("silent audio")
+                raise ItemError("no speech", "the level hardly changes")
         except ItemError as error:
             self.failures[row] = error.failure
         except (OSError, ValueError) as error:
@@ -101,7 +101,8 @@ class Cutter:
         hop = self.rate // 100
         samples = samples_of(row, self.rate, start, start + seconds)
         power = samples[: len(samples) // hop * hop].reshape(-1, hop).var(1)
-        if len(power) < 90 * MIN_SECONDS or power.max() < SILENCE**2:
+        # Speech rises and falls, and a long pause does not.
+        if len(power) < 90 * MIN_SECONDS or power.max() < max(SILENCE**2, 4 * np.percentile(power, 10)):
             return None
         reach = min(25, len(power) // 10)
         first, stop = int(power[:reach].argmin()), len(power) - int(power[::-1][:reach].argmin())

@@ -74,7 +74,7 @@ def _explain(model: Model, workspace: Workspace, one: Extracted, page: Path) -> 
         table = [[label, *(Share(own[label]) for own in shown.values())] for label in ranked]
         top.append(Table("probabilities", "The whole recording.", ["class", *shown], table, limit=10))
     grid = page.with_suffix(".TextGrid")
-    write_page(page, row.id, top, [section for section in sections if section.blocks])
+    write_page(page, f"What decided {row.id}", top, [section for section in sections if section.blocks])
     if tiers:
         last = max(intervals[-1].end for intervals in tiers.values())
         write_textgrid(grid, tiers, max(last, span_seconds(row._replace(start=0.0, end=None))))

@@ -121,7 +121,7 @@ def _stages(frontend: MouthFeatures, shot: Shot) -> Figure:
         "warped face, mouth box",
         "mouth ROI",
     ]
-    with charts.canvas(7.5, 5.2, dpi=110) as figure:
+    with charts.canvas(9, 6.4) as figure:
         a, b, c, d, e, f = panels = figure.subplots(2, 3, gridspec_kw={"wspace": 0.06, "hspace": 0.14}).ravel()
         for axes, letter, title in zip(panels, "abcdef", titles, strict=True):
             axes.set_axis_off()
@@ -185,8 +185,8 @@ def _movement(times: Sequence[float], changes: dict[float, float], usable: dict[
         axes.set(xlabel="seconds", ylabel="grey levels", ylim=(0, None))
         chart = charts.svg(figure)
     caption = (
-        "The mean change of the ROI from frame to frame. Speech gives smooth hills, and a lone spike is usually a jump "
-        "of the tracker. Frames without a usable mouth are marked in red."
+        "The mean change of the ROI from frame to frame. Speech moves it up and down, and a spike far above the rest "
+        "is usually a jump of the tracker. Frames without a usable mouth are marked in red."
     )
     rows = [[seconds, seconds in usable, changes.get(seconds)] for seconds in times]
     return Figure(chart, Table("mouth-movement", caption, ["seconds", "usable", "change"], rows))

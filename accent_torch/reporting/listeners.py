@@ -16,10 +16,15 @@ _EFFECTS = {
 }
 
 
+def named(judges: str, answers: Sequence[Answer]) -> str:
+    """A figure can be taken out of its page, so it must itself say that its listeners are simulated."""
+    return judges.replace("listeners", "simulated listeners") if any(a.simulated for a in answers) else judges
+
+
 def listeners(answers: Sequence[Answer], excerpts: Sequence[Prediction], comparison: analysis.Comparison) -> Section:
     names, segments = sorted({a.listener for a in answers}), {a.segment.id for a in answers}
     section = Section("Listeners")
-    if simulated := [name for name in names if "simulated" in name.casefold()]:
+    if simulated := {answer.listener for answer in answers if answer.simulated}:
         section.blocks.append(
             Notice(f"{len(simulated)} of these {len(names)} listeners are simulated. This is not a human result.")
         )
@@ -33,18 +38,20 @@ def listeners(answers: Sequence[Answer], excerpts: Sequence[Prediction], compari
     if comparison.judges:
         classes = list(comparison.judges[0].recall)
         header = ["judge", "UAR", *(f"recall {label}" for label in classes)]
-        rows = [[judge.name, judge.uar, *judge.recall.values()] for judge in comparison.judges]
-        chart = charts.bars([row[0] for row in rows], [row[1] for row in rows], "UAR", 1 / len(classes))  # type: ignore[misc]
+        shown = [named(judge.name, answers) for judge in comparison.judges]
+        rows = [[named(judge.name, answers), judge.uar, *judge.recall.values()] for judge in comparison.judges]
+        chart = charts.bars(shown, [judge.uar for judge in comparison.judges], "UAR", 1 / len(classes))
         section.blocks += [
             Figure(chart, Table("listeners-and-model", "On the same segments.", header[:2], [r[:2] for r in rows])),
             Table("listeners-by-class", "The same, for each class. A tied majority is shared out.", header, rows),
         ]
     caption = "Agreement beyond chance: 1 is perfect, and 0 is what guessing gives."
     section.blocks.append(Table("agreement", caption, ["between", "measure", "value"], comparison.agreement))
-    header = ["answers", "right", "difference from the first", "mean strength (1 to 5)", "the model, right"]
+    header = ["answers", "right", "against the first", "mean strength", "the model, right"]
     for name, levels in analysis.effects(answers, excerpts).items():
         section.blocks.append(Table(name, _EFFECTS[name], [name.replace("-", " "), *header], levels))
     section.blocks.append(
+        "Strength runs from 1 (none) to 5 (very strong). "
         "A difference, in percentage points, is likely to be real if its interval leaves out zero. The model neither "
         "tires nor has a first language, so its column shows whether a group merely held easier segments."
     )

@@ -66,6 +66,7 @@ class Report:
         metrics["shortcuts"] = {shortcut.cue: shortcut.uar.value for shortcut in self.check.shortcuts}
         if self.answers:
             metrics["listening"] = {judge.name: judge.uar.value for judge in self._comparison.judges}
+            metrics["simulated_listeners"] = len({answer.listener for answer in self.answers if answer.simulated})
         return metrics | {"warnings": [*self.warnings, *(s.warning for s in self.check.shortcuts if s.near)]}
 
     def write(self, folder: Path) -> None:
@@ -107,7 +108,8 @@ class Report:
         if not self.answers:
             return None
         seconds = fmean(answer.segment.seconds for answer in self.answers)
-        return Series("listeners (pauses included)", [seconds], [analysis.judge("", self.answers).uar.value or 0])
+        name = listeners.named("listeners (with pauses)", self.answers)
+        return Series(name, [seconds], [analysis.judge("", self.answers).uar.value or 0])
 
     def _reproduction(self) -> Section:
         versions = {"Python": platform.python_version()} | {name: version(name) for name in _LIBRARIES}

@@ -113,10 +113,9 @@ def _leaders(spans: Sequence[Sequence[float]], running: np.ndarray, classes: Seq
 
 def _running_figure(ends: Sequence[float], running: np.ndarray, classes: Sequence[str], step: str) -> Figure:
     drawn = np.unique(np.linspace(0, len(ends) - 1, _MAX_POINTS).round().astype(int))
-    series = [
-        Series(label, np.array(ends)[drawn].tolist(), running[drawn, n].tolist()) for n, label in enumerate(classes)
-    ]
-    chart = charts.lines(series, "seconds", "probability", marked=len(ends) <= _PREFIXES)
+    ranked = np.argsort(-running[-1], kind="stable")  # so that the decision is blue and the runner-up orange
+    series = [Series(classes[n], np.array(ends)[drawn].tolist(), running[drawn, n].tolist()) for n in ranked]
+    chart = charts.lines(series, "seconds", "probability", marked=len(ends) <= _PREFIXES, width=8.5)
     rows = [[end, *now] for end, now in zip(ends, running.tolist(), strict=True)]
     caption = f"The probability of each class after each {step}, given all before it."
     return Figure(chart, Table("running-probabilities", caption, ["seconds", *(f"p_{c}" for c in classes)], rows))
