@@ -80,7 +80,7 @@ def lines(
         axes, handles = figure.subplots(), []
         for one, colour, marker, dashes in zip(series, cycle(COLOURS), cycle("os^Dv<>"), _dashes(), strict=False):
             style = {"color": "black", "linewidth": 2.4} if one.main else {"color": colour, "linewidth": 1.4}
-            style |= {"marker": marker * marked, "markersize": 4.5, "linestyle": dashes if joined else ""}
+            style |= {"marker": marker * marked, "markersize": 4.5, "linestyle": ("-" if one.main else dashes) * joined}
             handles.append((axes.plot(one.x, one.y, clip_on=False, **style)[0], text(one.name)))  # type: ignore[arg-type]
         handles = (
             handles if len(handles) <= _MAX_LEGEND else [h for h, s in zip(handles, series, strict=True) if s.main]

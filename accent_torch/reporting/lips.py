@@ -125,6 +125,7 @@ def _stages(frontend: MouthFeatures, shot: Shot) -> Figure:
         a, b, c, d, e, f = panels = figure.subplots(2, 3, gridspec_kw={"wspace": 0.06, "hspace": 0.14}).ravel()
         for axes, letter, title in zip(panels, "abcdef", titles, strict=True):
             axes.set_axis_off()
+            axes.set_anchor("N")
             axes.set_title(f"({letter}) {title}", size=10, y=1)
         for axes in (a, c):
             _show_face(axes, shot.luma, tracked)

@@ -82,7 +82,7 @@ def telling_phones(contrasts: Sequence[Contrast], classes: Sequence[str]) -> Sec
     caption = f"The most telling phone{'s' * few} for each pair of classes; rare phones are ranked with a margin."
     if with_features:
         caption += " Brackets hold the difference in standard deviations (Cohen's d), for features that the model uses."
-        caption += " A recipe that normalises measures them against the speaker's own voice and tempo."
+        caption += " Where the recipe normalises, they are relative to the speaker's own voice and tempo."
     everything = [
         [classes[c.first], classes[c.second], c.phone, *c.tokens, c.accuracy, *map(c.effects.get, ACOUSTIC)]
         for own in pairs.values()

@@ -124,9 +124,14 @@ class Report:
 
 
 def score_table(metrics: dict[str, Any]) -> Group:
+    """To fit a terminal, many classes are numbered, and very many go without their confusion matrix."""
+    classes = metrics["classes"]
+    numbered, columns = sum(len(label) + 2 for label in classes) > 44, len(classes) * (len(classes) <= 12)
+    headings = [str(number + 1) for number in range(len(classes))] if numbered else classes
     table = TerminalTable("true \\ predicted", box=None, pad_edge=False)
-    for heading in [*metrics["classes"], "recall", "F1"]:
-        table.add_column(Text(heading), justify="right", overflow="fold")
-    for label, counts in zip(metrics["classes"], metrics["confusion"], strict=True):
-        table.add_row(Text(label), *map(str, counts), percent(metrics["recall"][label]), percent(metrics["f1"][label]))
+    for heading in [*headings[:columns], "recall", "F1"]:
+        table.add_column(Text(heading), justify="right", no_wrap=True)
+    for heading, label, counts in zip(headings, classes, metrics["confusion"], strict=True):
+        name = Text(f"{heading} {label}" if numbered else label)
+        table.add_row(name, *map(str, counts[:columns]), *(percent(metrics[key][label]) for key in ("recall", "f1")))
     return Group(table, Text(", ".join(f"{name} {percent(metrics[key])}" for key, name in HEADLINE.items()), "bold"))

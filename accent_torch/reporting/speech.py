@@ -68,7 +68,7 @@ def explain_speech(classifier: Classifier, workspace: Workspace, one: Extracted)
     section = Section("From the sound", [_running_figure(ends, np.exp(running), classes, "phone")])
     section.blocks += [
         f'Blue speaks for "{said}", and orange for the runner-up, "{other}". A weight is a share of the log odds '
-        f"between the two, which come to {odds:.1f} in all. The phones are the alignment's: an automatic one gives "
+        f"between the two, which come to {odds:.2f} in all. The phones are the alignment's: an automatic one gives "
         "the dictionary's, and not what was really said. Click on a word to hear it."
         + f" The first {_SHOWN_SECONDS} s are shown."
         * (len(shown) < len(words)),
@@ -80,7 +80,7 @@ def explain_speech(classifier: Classifier, workspace: Workspace, one: Extracted)
     ]
 
     def signed(token: Token) -> Interval:
-        return Interval(token.start, token.end, f"{said if token.weight >= 0 else other} {abs(token.weight):.2f}")
+        return Interval(token.start, token.end, f"{said if token.weight >= 0 else other} {abs(token.weight):.3f}")
 
     named = [word for word in words if word.label]
     tiers = {

@@ -131,7 +131,9 @@ class Scoring(Jobs):
         answers: Sequence[Answer],
     ) -> None:
         folder = self._report_folder(out, "config.yaml")
-        self._refuse_other_labels(rows, sorted({row.label for row in rows if row.split in ("", "train")}))
+        for training, _ in plan:
+            learnt = {rows[index].label for index in training or () if rows[index].split != "validation"}
+            self._refuse_other_labels(rows, sorted(learnt))
         self.module.prepare = self.module.prepare_to_learn
         study = self._study(rows, rows if shortcuts else (), variants, answers)
         with self.corpus.job(rows, plan, folder):

@@ -47,10 +47,11 @@ def test_sound_and_lips_are_explained(corpus, fused, tmp_path, capsys):
     words = [
         Interval(a.start, b.end, f'<i>"{a.label}{b.label}') for a, b in zip(phones[::2], phones[1::2], strict=True)
     ]
-    write_textgrid(video.with_suffix(".TextGrid"), {"words": words, "phones": phones}, phones[-1].end)
-    before = video.with_suffix(".TextGrid").read_bytes()
+    write_textgrid(given := video.with_suffix(".TextGrid"), {"words": words, "phones": phones}, phones[-1].end)
+    given.write_text(given.read_text().replace(f"xmin = {phones[1].start} ", f"xmin = {phones[1].start - 0.005} "))
+    before = given.read_bytes()
     assert run("explain", video, ckpt_path=fused, out=tmp_path) == 0
-    assert video.with_suffix(".TextGrid").read_bytes() == before
+    assert given.read_bytes() == before
 
     page, files = Page(tmp_path / "_u_talk.explanation.html"), tmp_path / "_u_talk.explanation-files"
     assert all(text in page.text for text in (f'The model says "{MARKUP[1]}"', "<u>talk", words[0].label))
