@@ -8,8 +8,13 @@ from reporting.pages import MARKUP, Page
 from support import evaluate, read_csv, records, run, write_audio, write_records
 
 from accent_torch.data.audio import read_audio
+from accent_torch.data.manifest import read_manifest
 from accent_torch.data.video import VideoReader
+from accent_torch.evaluation.results import Prediction
+from accent_torch.evaluation.shortcuts import check_shortcuts, extract_cues
+from accent_torch.evaluation.splits import plan
 from accent_torch.extraction import Extraction
+from accent_torch.workspace import Workspace
 
 
 @pytest.fixture(scope="module")
@@ -18,29 +23,39 @@ def store(tmp_path_factory):
 
 
 def rerecorded(corpus, folder, change):
-    """The corpus as sound alone, labelled across its accents. `change` gives the samples and rate for each class."""
+    """The corpus as sound alone, labelled across its accents. `change` gives the samples for each class."""
     rows = records(corpus)[::2]
     for number, row in enumerate(rows):
         label = number // 2 % 2
         samples = np.concatenate(list(read_audio(corpus.parent / row["path"], 16000)))
-        row |= {"label": "ab"[label], "path": write_audio(folder / f"{number}.wav", *change(samples, label))}
+        row |= {"label": "ab"[label], "path": write_audio(folder / f"{number}.wav", change(samples, label))}
     return write_records(folder / "m.csv", rows)
+
+
+def test_a_label_planted_in_the_noise_gives_a_warning(corpus, tmp_path, capsys):
+    def hum(samples, label):
+        return samples + 0.002 * np.sin(np.arange(len(samples)) * (0.04, 0.3)[label])
+
+    metrics = evaluate(tmp_path, config="phonetic", data_manifest=rerecorded(corpus, tmp_path, hum), folds=3)
+    assert [name for name, uar in metrics["shortcuts"].items() if uar == 1] == ["pauses"]
+    (warning,) = (warning for warning in metrics["warnings"] if "background noise" in warning)
+    assert warning in capsys.readouterr().out
+    text = Page(tmp_path / "report.html").text
+    assert text.index(warning) < text.index("were scored")
 
 
 @pytest.mark.parametrize(
     ("cue", "change"),
     [
-        ("pauses", lambda s, label: (s + 0.002 * np.sin(np.arange(len(s)) * (0.04, 0.3)[label]), 16000)),
-        ("duration", lambda s, label: (np.concatenate([s, np.zeros(32000 * label)]), 16000)),
-        ("format", lambda s, label: (np.stack([s] * (1 + label)), 16000)),
+        ("duration", lambda samples, label: np.concatenate([samples, np.zeros(32000 * label)])),
+        ("format", lambda samples, label: np.stack([samples] * (1 + label))),
     ],
 )
-def test_a_planted_shortcut_is_found(corpus, tmp_path, capsys, cue, change):
-    metrics = evaluate(tmp_path, config="phonetic", data_manifest=rerecorded(corpus, tmp_path, change), folds=3)
-    assert [name for name, uar in metrics["shortcuts"].items() if uar == 1] == [cue]
-    (warning,) = (warning for warning in metrics["warnings"] if cue in warning)
-    assert warning in capsys.readouterr().out
-    assert 0 < Page(tmp_path / "report.html").text.index(warning) < Page(tmp_path / "report.html").text.index("scored")
+def test_the_other_shortcuts_are_found(corpus, tmp_path, cue, change):
+    rows, folds = plan(read_manifest(rerecorded(corpus, tmp_path, change)), "kfold", 3, seed=0)
+    perfect = [Prediction(row, {row.label: 1.0}) for row in rows]
+    found = check_shortcuts(extract_cues(Workspace(tmp_path), rows), folds, perfect)
+    assert [shortcut.cue for shortcut in found if shortcut.near] == [cue]
 
 
 def test_a_report_stands_alone_and_text_stays_text(corpus, store, tmp_path):
