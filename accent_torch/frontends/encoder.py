@@ -26,7 +26,7 @@ from accent_torch.ops.sequences import span_means
 
 _LAYER_COLUMN = re.compile(r"(segments|stretches):([1-9]\d*)(%?)")
 _GRAIN = RATE // 4  # windows are padded to a multiple of this, so that those of one length make a batch with no mask
-_MIN_SWING_DECIBELS = 6
+_MIN_SWING_DECIBELS = 4
 
 
 class SpeechEncoder(SoundFrontEnd):
@@ -159,7 +159,8 @@ class SpeechEncoder(SoundFrontEnd):
         return 0.05 * filtered / filtered.std(1, keepdim=True).clamp(min=1e-6)
 
     def check(self, features: Arrays, state: Any) -> None:
-        if features["swing"].max() < _MIN_SWING_DECIBELS:
+        # A single word has no pause, so its level may be steady too.
+        if np.ptp(features["stretch"]) >= 1 and features["swing"].max() < _MIN_SWING_DECIBELS:
             raise ItemError("no speech", "the level hardly changes")
 
 

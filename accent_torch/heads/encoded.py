@@ -145,7 +145,7 @@ class DeepPhoneLDA(LayerLDA, Phonewise):
         self,
         layers: Sequence[int | str] = _LAYERS,
         shrinkages: Sequence[float] = (0.05, 0.15, 0.4),
-        sharing: float = 0.5,
+        sharing: float = 0.3,
         own_covariance: float = 0.3,
         saturation: float = 1.5,
         min_segments: int = 5,
