@@ -87,10 +87,10 @@ class Model(Fitted, ABC):
 
 
 class Classifier(Model):
-    least_amount: Tensor  # less speech than this is refused
+    shortest: Tensor  # the amount of speech that all but a twentieth of the training recordings reach
 
     def __init__(self, frontend: FrontEnd, head: Head, aligner: Aligner | None = None) -> None:
-        super().__init__("least_amount")
+        super().__init__("shortest")
         frontend.columns(head.fitting_columns)  # refuses a pair that does not go together
         self.frontend, self.head, self.aligner = frontend, head, aligner or Aligner()
         self.calibration = Calibration()
@@ -161,8 +161,11 @@ class Classifier(Model):
             cases = cases.with_joined(own.labels.new_tensor(groups))
         items, whole, scores, amounts = cases
         weights = torch.where(whole, 1 / whole.sum(), 1 / (~whole).sum())  # whole recordings count for half
-        truth = smoothed(own.labels[items], targets.classes, len(held)) * weights[:, None]
+        # Real errors rule out certainty by themselves, so the imagined one fades as they appear.
+        errors = int((scores[whole].argmax(1) != own.labels[items[whole]]).sum())
+        truth = smoothed(own.labels[items], targets.classes, len(held) * (1 + errors)) * weights[:, None]
         self.calibration.fit(self.head.mean_evidence(scores, amounts), amounts, truth)
+        self.shortest = amounts[whole].quantile(0.05).view(1) if held else amounts.new_zeros(1)
         found = self.log_probabilities(scores, amounts)[whole]
         if self.head.summed and held:
             # These heads' scores are noisy in inverse proportion to their training speakers, at least in part, and
@@ -170,14 +173,14 @@ class Classifier(Model):
             fewer = sum(targets.without(fold).final.sum() for fold in folds) / len(folds)
             self.calibration.curve[0] *= (targets.final.sum() / fewer) ** 0.7
         self.held_back = {rows[item]: row for item, row in zip(items[whole].tolist(), found, strict=True)}
-        shortest = amounts[whole].quantile(0.05) / 2 if held else amounts.new_zeros(())
-        self.least_amount = shortest.clamp(max=self.head.least_amount).view(1)
 
     def log_probabilities(self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"]) -> Tensor:
         """From the head's evidence, and the amount of speech behind it."""
         if not len(self.calibration.curve):  # as in a checkpoint of format 1
             return scores.log_softmax(1)
-        return self.calibration(self.head.mean_evidence(scores, amounts), amounts)
+        # An encoder's frames tell less in a short recording than in the excerpts of long ones that were calibrated on.
+        context = (amounts / self.shortest.clamp(max=self.head.context)).clamp(max=1) ** 0.2
+        return self.calibration(self.head.mean_evidence(scores, amounts) * context[:, None], amounts)
 
     def probabilities(self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"]) -> Tensor:
         return self.log_probabilities(scores, amounts).exp()
@@ -188,7 +191,7 @@ class Classifier(Model):
 
     def _scored(self, corpus: Extracted) -> Iterator[Outcome]:
         for batch in self.batches(corpus):
-            amounts, least = self.head.amounts(batch), float(self.least_amount.sum())
+            amounts, least = self.head.amounts(batch), min(float(self.shortest.sum()) / 2, self.head.least_amount)
             refusals = {
                 item: Failure("too little speech", f"{amount:.3g} {self.head.unit}, and it takes {least:.3g}")
                 for item, amount in enumerate(amounts.tolist())

@@ -24,7 +24,7 @@ PAPERS = [
     lambda: Classifier(SpeechFrames(), PhoneRecognisers(components=1)),
 ]
 NEW_IN_FORMAT_2 = {
-    "least_amount",
+    "shortest",
     "calibration.curve",
     *(f"head.{n}" for n in "votes spread shrinkages cost gamma".split()),
 }

@@ -45,7 +45,7 @@ def refuse_to_overwrite(folder: Path, names: Sequence[str]) -> None:
             raise InputError(f"{file} was not written by `align`, or has been edited since. Give --out another folder.")
 
 
-def _tiers(found: Arrays, words: Sequence[str]) -> dict[str, list[Interval]]:
+def aligned_tiers(found: Arrays, words: Sequence[str]) -> dict[str, list[Interval]]:
     tiers: dict[str, list[Interval]] = {"words": [], "phones": []}
     columns = (found[name].tolist() for name in ("phone", "word", "opens_word"))
     for (start, end), code, word, opens in zip(found["time"].round(4).tolist(), *columns, strict=True):
@@ -67,7 +67,7 @@ def write_alignments(folder: Path, aligned: Extracted, names: Sequence[str], lex
                 table.append([row.id, row.path, str(result), None, None, unknown, row.transcript])
                 continue
             found = {column: aligned.store.read([result], column)[0] for column in aligned.store.entries[result]}
-            write_textgrid(folder / name, _tiers(found, words), round(float(found["time"][-1, 1]), 4))
+            write_textgrid(folder / name, aligned_tiers(found, words), round(float(found["time"][-1, 1]), 4))
             table.append([row.id, row.path, "ok", round(float(found["quality"][0]), 3), name, unknown, row.transcript])
     finally:
         write_csv(folder / TABLE, ["id", "path", "status", "quality", "textgrid", "unknown_words", "transcript"], table)

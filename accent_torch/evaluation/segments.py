@@ -176,7 +176,7 @@ def _tally(head: SegmentHead, batch: Batch, rows: Sequence[Row], classes: Sequen
         own = segments.values[:, :-1]
         tally.wins = by_phone(((own.gather(1, label[:, None]) - own).sign() + 1) / 2)
         if isinstance(head, PhoneLDA):
-            vectors, groups = (part[votes] for part in head._segments(batch))
+            vectors, groups = (part[votes] for part in head.segment_vectors(batch))
             seen, used = vectors[:, : len(ACOUSTIC)].double(), head.selected[head.routes[groups], : len(ACOUSTIC)]
             tally.moments = by_phone(torch.stack([used, used * seen, used * seen.square()], 1))
     return tally

@@ -50,6 +50,7 @@ class Head(Configurable, ABC):
     unit: ClassVar[str] = "frames"  # of the amount of speech
     least_amount: ClassVar[float] = 0  # less is too little speech, unless the training clips are about as short
     least_crop: ClassVar[float] = float("inf")  # calibration also scores excerpts of at least this many rows
+    context: ClassVar[float] = 0  # the amount of speech around it that each row of its features has heard
     knobs: ClassVar[Mapping[str, Constraint]] = {}  # the buffers that fine-tuning may change, and their ranges
 
     @property

@@ -135,7 +135,7 @@ class DeepPhoneLDA(LayerLDA, Phonewise):
         min_segments: The segments that a phone needs from every class to get a discriminant of its own.
     """
 
-    span, beside = "segments", "phone"
+    span, beside, context = "segments", "phone", 120
     knobs: ClassVar[Mapping[str, Any]] = {"votes": constraints.positive} | dict.fromkeys(
         ["shrinkage", "borrowed"], constraints.unit_interval
     )
@@ -190,7 +190,7 @@ class PooledLDA(LayerLDA):
         shrinkages: Those to choose from. Each is how far, from 0 to 1, correlations are pulled towards zero.
     """
 
-    span, beside, unit, least_amount, least_crop = "stretches", "stretch", "seconds", 0.5, 1
+    span, beside, unit, least_amount, least_crop, context = "stretches", "stretch", "seconds", 0.5, 1, 14
     knobs: ClassVar[Mapping[str, Any]] = {"shrinkage": constraints.unit_interval}
 
     def __init__(

@@ -77,14 +77,6 @@ class PhoneLDA(Phonewise):
     def columns(self) -> list[str]:
         return ["vector", "phone"]
 
-    @property
-    def features(self) -> list[str]:
-        """The names of what the discriminants read."""
-        return [
-            *FEATURES,
-            *(f"{name} of the {side} phone" for side in ("last", "next") for name in _RHYTHM * self.rhythm),
-        ]
-
     def _departures(self, batch: Batch) -> tuple[Ragged, Int[Tensor, " segment"]]:
         """How the acoustic features differ from those typical of the phone, and the segments' groups."""
         vectors, groups = batch["vector"], self._groups(batch["phone"].values)
@@ -97,7 +89,8 @@ class PhoneLDA(Phonewise):
             departures[:, [FEATURES.index("F0"), FEATURES.index("F0 slope")]] = 0
         return vectors.with_values(departures.nan_to_num()), groups
 
-    def _segments(self, batch: Batch) -> tuple[Float[Tensor, "segment feature"], Int[Tensor, " segment"]]:
+    def segment_vectors(self, batch: Batch) -> tuple[Float[Tensor, "segment feature"], Int[Tensor, " segment"]]:
+        """The `FEATURES` as the discriminants read them, then any of rhythm; and the segments' groups."""
         departures, groups = self._departures(batch)
         own = departures.values
         if self.standardise:
@@ -162,7 +155,7 @@ class PhoneLDA(Phonewise):
 
         def moments_of(batch: Batch, part: Targets) -> Moments:
             """By fold and phone. After the folds come the items that are never held back, and those not to learn."""
-            (vectors, groups), owners = self._segments(batch), batch["phone"].owners
+            (vectors, groups), owners = self.segment_vectors(batch), batch["phone"].owners
             if self.pooling:
                 vectors = vectors.lerp(group_means(vectors, owners * count + groups), self.pooling)
             slots = part.folds.where(part.folds >= 0, folds).where(part.final, folds + 1)[owners]
@@ -185,7 +178,7 @@ class PhoneLDA(Phonewise):
         hits = torch.zeros(count, self.selected.shape[1], device=self.device)
         broad = count - BROAD + self._broad()[:-BROAD]
         for batch, part in targets.alongside(batches):
-            (vectors, groups), owners = self._segments(batch), batch["phone"].owners
+            (vectors, groups), owners = self.segment_vectors(batch), batch["phone"].owners
             # A broad class is judged on the segments of all its phones, but only if some phone falls back on it.
             fallback = broad[groups.clamp(max=len(broad) - 1)]
             also = (groups < len(broad)) & torch.isin(fallback, self.routes[: len(broad)])
@@ -209,7 +202,7 @@ class PhoneLDA(Phonewise):
         cut(self._held_selected, nested.order.view(folds, count, -1))
 
     def _scores(self, lda: LDA, batch: Batch) -> Ragged:
-        vectors, groups = self._segments(batch)
+        vectors, groups = self.segment_vectors(batch)
         return self._weighted(batch["phone"].with_values(groups), lda(vectors, self.routes[groups].clamp(min=0)))
 
     def segment_scores(self, batch: Batch) -> Ragged:

@@ -14,7 +14,7 @@ from accent_torch.data import phones
 from accent_torch.data.alignments import Interval, _parse, read_intervals
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
-from accent_torch.evaluation.aligned import _tiers
+from accent_torch.evaluation.aligned import aligned_tiers
 from accent_torch.evaluation.cues import samples_of, span_seconds
 from accent_torch.evaluation.segments import segment_batches
 from accent_torch.heads import SegmentHead
@@ -127,7 +127,7 @@ def _words(classifier: Classifier, workspace: Workspace, row: Row) -> list[Inter
         aligned = alignment.align(workspace, classifier.aligner, [row])
         (key,), store = aligned.keys().values(), aligned.store
         found = {column: store.read([key], column)[0] for column in store.entries[key]}
-        return _tiers(found, classifier.aligner.dictionary.words(row.transcript))["words"]
+        return aligned_tiers(found, classifier.aligner.dictionary.words(row.transcript))["words"]
     path = row.locate(row.alignment)
     with suppress(InputError):
         for beside in (path.with_suffix(suffix) for suffix in (".wrd", ".WRD")):
