@@ -18,10 +18,14 @@ _PAPER_OPTIONS = """\
   --protocol kfold           with --folds 5; by default the paper's own: holdout for visual, loso for audio
   --baseline false           leave out the audio paper's HMM baseline, which takes most of the time
 """
+_TUNING_OPTIONS = """\
+  --trainer.max_epochs 20    fine-tune the solved model by gradient, and keep the result if it is better
+"""
 _OWN_OPTIONS = {
+    "fit": _TUNING_OPTIONS + "  --ckpt_path FILE           resume fine-tuning from DIR/checkpoints/last.ckpt\n",
     "validate": _REPORT_OPTIONS,
     "test": _REPORT_OPTIONS + _LISTENER_OPTIONS,
-    "evaluate": _REPORT_OPTIONS + _LISTENER_OPTIONS,
+    "evaluate": _TUNING_OPTIONS + _REPORT_OPTIONS + _LISTENER_OPTIONS,
     "paper": _PAPER_OPTIONS + _REPORT_OPTIONS + _LISTENER_OPTIONS,
 }
 _RECIPE = "--config RECIPE --data.manifest FILE"

@@ -43,7 +43,8 @@ class LayerLDA(Head, ABC):
     borrowed: Tensor
     own_covariance = 0.0
 
-    def _set_up(self, layers: Sequence[int | str], shrinkages: Sequence[float]) -> None:
+    def _set_up(self, layers: Sequence[int | str] | int, shrinkages: Sequence[float]) -> None:
+        layers = [layers] if isinstance(layers, int) else layers
         if not layers or not all(re.fullmatch(r"[1-9]\d*%?", str(layer)) for layer in layers):
             raise InputError("layers are numbers from 1, or shares of the encoder's depth such as 50%.")
         if not shrinkages or not all(0 < shrinkage <= 1 for shrinkage in shrinkages):
@@ -143,7 +144,7 @@ class DeepPhoneLDA(LayerLDA, Phonewise):
 
     def __init__(
         self,
-        layers: Sequence[int | str] = _LAYERS,
+        layers: Sequence[int | str] | int = _LAYERS,
         shrinkages: Sequence[float] = (0.05, 0.15, 0.4),
         sharing: float = 0.3,
         own_covariance: float = 0.3,
@@ -194,7 +195,7 @@ class PooledLDA(LayerLDA):
     knobs: ClassVar[Mapping[str, Any]] = {"shrinkage": constraints.unit_interval}
 
     def __init__(
-        self, layers: Sequence[int | str] = _LAYERS, shrinkages: Sequence[float] = (0.1, 0.3, 0.6, 0.9)
+        self, layers: Sequence[int | str] | int = _LAYERS, shrinkages: Sequence[float] = (0.1, 0.3, 0.6, 0.9)
     ) -> None:
         super().__init__("layer", "shrinkage", "borrowed")
         self._set_up(layers, shrinkages)
