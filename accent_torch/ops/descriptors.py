@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchaudio.functional import create_dct
 
 from accent_torch.ops.chunks import joined
+from accent_torch.ops.warp import halved
 
 ROI_SIZE = 64
 _CIRCLE = ((0, 1), (-1, 1), (-1, 0), (-1, -1), (0, -1), (1, -1), (1, 0), (1, 1))  # down and across, lowest bit first
@@ -45,11 +46,11 @@ class DWT(nn.Module):
         basis = torch.eye(256).view(256, 1, 16, 16).repeat(1, 1, 2, 2)
         approximation, (_, second, third) = DWTForward(J=3, wave="db4", mode="periodization")(basis)
         parts = approximation[..., :2, :2], third[..., :2, :2], second[..., :4, :4]
-        kernels = torch.cat([part.flatten(1) for part in parts], 1).T.reshape(64, 1, 16, 16)
+        kernels = torch.cat([part.flatten(1) for part in parts], 1)
         self.register_buffer("kernels", kernels, persistent=False)
 
     def forward(self, rois: Float[Tensor, "frame 64 64"]) -> Float[Tensor, "frame 64"]:
-        return F.conv2d(F.avg_pool2d(rois[:, None], 4), self.kernels).flatten(1)
+        return joined(lambda part: halved(part, 2).flatten(1) @ self.kernels, rois, size=256)
 
 
 def _uniform_pattern_bins() -> Tensor:

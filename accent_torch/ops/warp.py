@@ -101,14 +101,14 @@ def _sample_at(level: int, images: Tensor, maps: Tensor, index: Tensor | None) -
         first = int(max(min(low - 2, source.shape[dim] - 2), 0))
         count = int(min(max(high + 3, 2), source.shape[dim])) - first
         images, reached = images.narrow(dim, first * block, count * block), reached.narrow(dim, first, count)
-    reached.copy_(_halved(images if index is None else images.index_select(0, index), level))
+    reached.copy_(halved(images if index is None else images.index_select(0, index), level))
     scale = maps.new_tensor([2 / (width * block), 2 / (height * block)])[:, None, None]
     grid = planes.mul_(scale).add_(scale / 2 - 1).permute(0, 2, 3, 1)
     return F.grid_sample(source, grid, padding_mode="border", align_corners=False)
 
 
-def _halved(images: Shaped[Tensor, "... rows columns"], times: int) -> Tensor:
-    """Average over blocks of `2 ** times` pixels a side, in a tenth of the time that `avg_pool2d` takes on a CPU."""
+def halved(images: Shaped[Tensor, "... rows columns"], times: int) -> Tensor:
+    """Average over blocks of `2 ** times` pixels a side, which must divide the sides. `avg_pool2d` is slower."""
     if not times:
         return images
     if not images.is_floating_point():
