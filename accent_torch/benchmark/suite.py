@@ -19,7 +19,7 @@ from accent_torch.errors import InputError
 from accent_torch.ops.precision import full_precision
 
 ROWS = {"small": 24, "large": 192}
-HEADER = f"{'':22}{'input':>19}{'warm-up':>10}{'median':>10}{'quartiles':>20}{'per second':>12}{'peak MB':>9}"
+HEADER = f"{'':22}{'input':>19}{'warm-up':>10}{'median':>10}{'quartiles':>22}{'per second':>12}{'peak MB':>9}"
 Result = dict[str, Any]
 
 
@@ -85,7 +85,7 @@ def table_line(result: Result) -> str:
     amount, (low, high) = f"{result['amount']:,.0f} {result['unit']}", map(_duration, result["quartile_seconds"])
     memory = result["peak_device_mb"] or result["peak_memory_mb"]
     line = f"{result['name']:22}{amount:>19}{_duration(result['warm_up_seconds']):>10}"
-    line += f"{_duration(result['median_seconds']):>10}{f'{low} to {high}':>20}"
+    line += f"{_duration(result['median_seconds']):>10}{f'{low} to {high}':>22}"
     line += f"{result['per_second']:>12,.{int(result['per_second'] < 100)}f}{f'{memory:,.0f}' if memory else '-':>9}"
     if "parts" in result:
         shares = ", ".join(

@@ -83,7 +83,8 @@ def lloyd(
     """Run Lloyd's algorithm from every (size, dim) set of seeds together. An empty cluster keeps its centre.
 
     A run stops once its centres move, in sum of squares, by less than `tolerance` times the mean feature variance,
-    or once moving them takes less than `min_gain` of the points' scatter off the inertia.
+    or once moving them takes less than `min_gain` of the points' scatter off the inertia. That share is
+    for the largest run, and is less in proportion for smaller ones, whose steps cost less.
     """
     device, sizes = points.device, [len(run) for run in seeds]
     centres = torch.cat(list(seeds))
@@ -113,6 +114,7 @@ def lloyd(
             sums.add_(part[0])
             counts.add_(part[1])
 
+    worthwhile = min_gain * scatter * scatter.new_tensor(sizes) / max(sizes)
     everything = active = torch.arange(len(sizes), device=device)
     steps = torch.zeros_like(active)
     for _ in range(max_steps):
@@ -122,7 +124,7 @@ def lloyd(
         shift, gain = (moved.new_zeros(len(sizes)).index_add_(0, runs, part) for part in (moved, moved * counts[:-1]))
         centres.copy_(means)
         steps[active] += 1
-        active = active[((shift > tolerance * scatter / points.numel()) & (gain > min_gain * scatter))[active]]
+        active = active[((shift > tolerance * scatter / points.numel()) & (gain > worthwhile))[active]]
         if not len(active):
             break
     reassign(everything)
