@@ -31,7 +31,7 @@ def read_intervals(path: Path, tier: str = "", names: Sequence[str] = (), speake
     one of the `names`, and the tier is the one named for phones (and for the `speaker`, if there are several).
     """
     status = path.stat()
-    kind, parts = _parse(path, status.st_size, status.st_mtime_ns)
+    kind, parts = parse_tiers(path, status.st_size, status.st_mtime_ns)
     options = [tier] if tier else [name for name in names if name in parts][:1]
     if kind == "tier" and not tier:
         options = [name for name in parts if _PHONE_TIER.search(name.replace("_", " "))]
@@ -47,7 +47,7 @@ def read_intervals(path: Path, tier: str = "", names: Sequence[str] = (), speake
 
 
 @lru_cache(maxsize=4)  # one file often serves many rows
-def _parse(path: Path, size: int, modified: int) -> tuple[str, dict[str, list[Interval]]]:
+def parse_tiers(path: Path, size: int, modified: int) -> tuple[str, dict[str, list[Interval]]]:
     text = read_text(path)
     if "ooTextFile" in text[:200]:
         return "tier", _textgrid(path, text)

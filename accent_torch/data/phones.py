@@ -24,12 +24,12 @@ def _pairs(text: str) -> dict[str, str]:
     return dict(pair.split("=") for pair in text.split())
 
 
-_ARPABET = _pairs(
+ARPABET = _pairs(
     "AA=ɑ AE=æ AH=ʌ AO=ɔ AW=aʊ AX=ə AXR=ɚ AY=aɪ EH=ɛ ER=ɝ EY=eɪ IH=ɪ IX=ɨ IY=i OW=oʊ OY=ɔɪ UH=ʊ UW=u UX=ʉ B=b CH=tʃ "
     "D=d DH=ð DX=ɾ EL=l EM=m EN=n ENG=ŋ F=f G=ɡ HH=h HV=ɦ JH=dʒ K=k L=l M=m N=n NG=ŋ NX=n P=p Q=ʔ R=ɹ S=s SH=ʃ T=t "
     "TH=θ TQ=ʔ V=v W=w WH=ʍ Y=j Z=z ZH=ʒ"
 )
-CMUDICT = sorted(_ARPABET.keys() - set("AX AXR IX UX DX EL EM EN ENG HV NX Q TQ WH".split()))
+CMUDICT = sorted(ARPABET.keys() - set("AX AXR IX UX DX EL EM EN ENG HV NX Q TQ WH".split()))
 CLOSURES = {"BCL": ("B",), "DCL": ("D", "JH"), "GCL": ("G",), "KCL": ("K",), "PCL": ("P",), "TCL": ("T", "CH")}
 _SAMPA = _pairs(
     r"A=ɑ {=æ 6=ɐ Q=ɒ E=ɛ @=ə 3=ɜ I=ɪ O=ɔ 2=ø 9=œ &=ɶ U=ʊ }=ʉ V=ʌ Y=ʏ 1=ɨ 7=ɤ 8=ɵ M=ɯ B=β C=ç D=ð G=ɣ L=ʎ J=ɲ N=ŋ "
@@ -61,9 +61,9 @@ def normalise(labels: Sequence[str]) -> list[str]:
     bare = {label: _undecorated(label, tagged) for label in set(labels)}
     spoken = [text for text in bare.values() if text not in (PAUSE, "\0")]
     arpabet = {text: re.sub(r"[012]$|-H$", "", text.upper()) for text in spoken}
-    known = [symbol for symbol in arpabet.values() if symbol in _ARPABET or symbol in CLOSURES]
+    known = [symbol for symbol in arpabet.values() if symbol in ARPABET or symbol in CLOSURES]
     if any(len(symbol) > 1 for symbol in known) and len(known) > 0.75 * len(arpabet):
-        spelling = {text: s if s in _ARPABET or s in CLOSURES else UNKNOWN for text, s in arpabet.items()}
+        spelling = {text: s if s in ARPABET or s in CLOSURES else UNKNOWN for text, s in arpabet.items()}
     else:
         sampa = all(text.isascii() for text in spoken)
         spelling = {text: _ipa(text, sampa) for text in spoken}
@@ -103,7 +103,7 @@ def _is_affricate(letters: Sequence[str]) -> bool:
 @cache
 def attributes(symbol: str) -> NDArray[np.bool_]:
     """Which of `ATTRIBUTES` a normalised symbol has. A diphthong has those of its first vowel."""
-    letters = [letter for letter in _ARPABET.get(symbol, symbol) if any(letter in group for group in _MANNERS.values())]
+    letters = [letter for letter in ARPABET.get(symbol, symbol) if any(letter in group for group in _MANNERS.values())]
     names = {"pause"} if symbol == PAUSE else set()
     if letters:
         affricate = _is_affricate(letters)
@@ -131,7 +131,7 @@ def decode(code: int) -> str:
 
 
 def phone_set(symbol: str) -> str:
-    return "ARPAbet" if symbol in _ARPABET else "IPA or SAMPA"
+    return "ARPAbet" if symbol in ARPABET else "IPA or SAMPA"
 
 
 def require_one_set(symbols: Sequence[str]) -> None:

@@ -47,14 +47,8 @@ class SpeechReader:
     def __call__(self, row: Row) -> Iterator[SpeechPiece]:
         rate, tape = self.sample_rate, Tape(row, self.sample_rate, self.high_hz)
         given = SpanPhones(row, tape)
-        symbols = [interval.label for interval in given.intervals]
-        times = np.array([interval[:2] for interval in given.intervals]).reshape(-1, 2)
-        spoken = np.array([symbol not in (phones.PAUSE, phones.UNKNOWN) for symbol in symbols], bool)
-        spoken &= times[:, 1] - times[:, 0] <= _LONGEST_PHONE_SECONDS
-        if not spoken.any():
-            raise ItemError("no phones", "the alignment has only pauses here")
-        codes = np.array([phones.encode(symbol) for symbol in symbols], np.int64)[spoken]
-        times, contexts = times[spoken], phones.contexts(symbols)[spoken]
+        times, codes, spoken = given.spoken()
+        contexts = phones.contexts([interval.label for interval in given.intervals])[spoken]
 
         cuts = np.flatnonzero(np.diff((times[:, 0] - row.start).clip(0) // self.piece_seconds)) + 1
         for part in np.split(np.arange(len(times)), cuts):
@@ -78,6 +72,16 @@ class SpanPhones:
         end = row.end or math.inf
         self.intervals = [i for i in whole if i.start >= row.start - 1e-4 and i.end <= end + 1e-4]
         self._until = min(whole[-1].end if whole else 0, end)
+
+    def spoken(self) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.bool_]]:
+        """The (segment, 2) times and the codes of the phones that vote, and which of the intervals those are."""
+        times = np.array([interval[:2] for interval in self.intervals]).reshape(-1, 2)
+        spoken = np.array([interval.label not in (phones.PAUSE, phones.UNKNOWN) for interval in self.intervals], bool)
+        spoken &= times[:, 1] - times[:, 0] <= _LONGEST_PHONE_SECONDS
+        if not spoken.any():
+            raise ItemError("no phones", "the alignment has only pauses here")
+        codes = np.array([phones.encode(interval.label) for interval in self.intervals], np.int64)
+        return times[spoken], codes[spoken], spoken
 
     def check(self, heard_until: float) -> None:
         if heard_until < self._until - _OVERRUN_SECONDS:

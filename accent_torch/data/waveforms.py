@@ -11,7 +11,6 @@ from accent_torch.data import phones
 from accent_torch.data.audio import Samples, Tape
 from accent_torch.data.manifest import Row
 from accent_torch.data.speech import SpanPhones
-from accent_torch.errors import ItemError
 
 MARGIN_FRAMES = 2
 _PIECE_FRAMES = 6000
@@ -121,12 +120,7 @@ class WindowReader:
     def __call__(self, row: Row) -> Iterator[Window]:
         tape = Tape(row, _RATE, self.high_hz)
         given = SpanPhones(row, tape) if self.with_phones else None
-        spoken = [i for i in (given.intervals if given else ()) if i.label not in (phones.PAUSE, phones.UNKNOWN)]
-        spoken = [i for i in spoken if i.end - i.start <= 5]
-        if given and not spoken:
-            raise ItemError("no phones", "the alignment has only pauses here")
-        times = np.array([i[:2] for i in spoken]).reshape(-1, 2)
-        codes = np.array([phones.encode(i.label) for i in spoken], np.int64)
+        times, codes = given.spoken()[:2] if given else (np.zeros((0, 2)), np.zeros(0, np.int64))
         centres = (times.mean(1) - row.start) * _RATE
         for first, samples in _excerpts(tape, self.seconds, 1.25 * self.seconds):
             own = slice(*np.searchsorted(centres, [first, first + len(samples)]))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from accent_torch.estimators.fitted import Fitted
 from accent_torch.ops.precision import full_precision
+from accent_torch.ops.products import linear
 
 
 class PCA(Fitted):
@@ -36,4 +37,4 @@ class PCA(Fitted):
         return self
 
     def forward(self, points: Float[Tensor, "point dim"]) -> Float[Tensor, "point component"]:
-        return (points - self.mean) @ self.components
+        return linear(points, self.components.T, -self.mean @ self.components)

@@ -19,7 +19,7 @@ from accent_torch.data.manifest import Row
 from accent_torch.data.store import Arrays
 from accent_torch.data.waveforms import Window, WindowReader
 from accent_torch.errors import InputError, ItemError
-from accent_torch.frontends.pretrained import HOP, RATE, ModelFiles, Network, layer_count, up_to
+from accent_torch.frontends.pretrained import HOP, RATE, ModelFiles, Network, build_network, layer_count, up_to
 from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import span_means
@@ -101,8 +101,7 @@ class SpeechEncoder(SoundFrontEnd):
 
     def _network(self, depth: int) -> Network:
         if (depth, self.device) not in self._built:
-            with torch.device("cpu"):
-                self._built = {(depth, self.device): Network(self._settings, self._tensors(), depth).to(self.device)}
+            self._built = {(depth, self.device): build_network(self._settings, self._tensors(), depth, self.device)}
         return self._built[depth, self.device]
 
     def reader(self) -> WindowReader:

@@ -17,18 +17,18 @@ MIN_FACE_PIXELS = 40
 _BLUR_SIGMA = 0.8
 
 # MediaPipe's index of each point, and the points of the 68-point scheme whose mean stands in for it.
-_LIPS = {61: [48], 40: [49], 37: [50], 0: [51], 267: [52], 270: [53], 291: [54], 321: [55], 314: [56], 17: [57]}
-_LIPS |= {84: [58], 91: [59], 78: [60], 13: [62], 308: [64], 14: [66]}
+LIPS = {61: [48], 40: [49], 37: [50], 0: [51], 267: [52], 270: [53], 291: [54], 321: [55], 314: [56], 17: [57]}
+LIPS |= {84: [58], 91: [59], 78: [60], 13: [62], 308: [64], 14: [66]}
 _LOWER_FACE = {234: [1], 454: [15], 132: [2, 3], 361: [13, 14], 172: [4, 5], 397: [11, 12], 150: [6], 379: [10]}
 _LOWER_FACE |= {176: [7], 400: [9], 152: [8], 1: [30], 98: [31], 327: [35], 205: [2, 31], 425: [14, 35]}
 _LOWER_FACE |= {200: [8, 57], 195: [29]}
 _UPPER_FACE = {168: [27], 33: [36], 263: [45], 133: [39], 362: [42], 6: [27, 28], 197: [28], 127: [0], 356: [16]}
-_POINTS = _LIPS | _LOWER_FACE | _UPPER_FACE
-_MESH = len(_LIPS) + len(_LOWER_FACE)
+POINTS = LIPS | _LOWER_FACE | _UPPER_FACE
+MESH = len(LIPS) + len(_LOWER_FACE)
 # Where the points that speech does not move lie in MediaPipe's canonical face, in millimetres: right, down, away.
-_RIGID = {234: (-77, -7, 24), 454: (77, -7, 24), 127: (-77, -24, 20), 356: (77, -24, 20), 33: (-44, -27, -32)}
-_RIGID |= {263: (44, -27, -32), 133: (-19, -26, -38), 362: (19, -26, -38), 168: (0, -33, -52), 6: (0, -25, -58)}
-_RIGID |= {197: (0, -17, -63), 195: (0, -11, -68), 1: (0, 11, -75)}
+RIGID = {234: (-77, -7, 24), 454: (77, -7, 24), 127: (-77, -24, 20), 356: (77, -24, 20), 33: (-44, -27, -32)}
+RIGID |= {263: (44, -27, -32), 133: (-19, -26, -38), 362: (19, -26, -38), 168: (0, -33, -52), 6: (0, -25, -58)}
+RIGID |= {197: (0, -17, -63), 195: (0, -11, -68), 1: (0, 11, -75)}
 # The mouth box can reach past the jaw, so four corners that move with the face as a whole close the mesh.
 _CORNERS = {-1: (-200, -200), -2: (200, -200), -3: (-200, 200), -4: (200, 200)}
 _MIRROR = {61: 291, 40: 270, 37: 267, 91: 321, 84: 314, 78: 308, 234: 454, 132: 361, 172: 397, 150: 379, 176: 400}
@@ -61,12 +61,12 @@ class MouthROI(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        names, vertices = list(_POINTS), [*list(_POINTS)[:_MESH], *_CORNERS]
+        names, vertices = list(POINTS), [*list(POINTS)[:MESH], *_CORNERS]
         constants = {
             "from_468": torch.tensor(names),
-            "from_68": torch.stack([F.one_hot(torch.tensor(group), 68).float().mean(0) for group in _POINTS.values()]),
-            "rigid": torch.tensor([names.index(point) for point in _RIGID]),
-            "template": torch.tensor(list(_RIGID.values())).float(),
+            "from_68": torch.stack([F.one_hot(torch.tensor(group), 68).float().mean(0) for group in POINTS.values()]),
+            "rigid": torch.tensor([names.index(point) for point in RIGID]),
+            "template": torch.tensor(list(RIGID.values())).float(),
             "corners": torch.tensor(list(_CORNERS.values())).float(),
             "triangles": torch.tensor([[vertices.index(point) for point in triangle] for triangle in _TRIANGLES]),
         }
@@ -80,13 +80,13 @@ class MouthROI(nn.Module):
         """
         points = points[:, self.from_468] if points.shape[1] == 468 else self.from_68 @ points
         frontal = points @ fit_rotation(points[:, self.rigid], self.template[:, : points.shape[2]])
-        width = (frontal[:, len(_LIPS)] - frontal[:, len(_LIPS) + 1]).norm(dim=1)
-        frontal = frontal[:, :_MESH, :2] - frontal[:, : len(_LIPS), :2].mean(1, keepdim=True)
-        return points[:, :_MESH, :2], frontal * (200 / width.clamp(min=1))[:, None, None], width
+        width = (frontal[:, len(LIPS)] - frontal[:, len(LIPS) + 1]).norm(dim=1)
+        frontal = frontal[:, :MESH, :2] - frontal[:, : len(LIPS), :2].mean(1, keepdim=True)
+        return points[:, :MESH, :2], frontal * (200 / width.clamp(min=1))[:, None, None], width
 
     def lips(self, points: Float[Tensor, "frame point dim"]) -> Float[Tensor, "frame 32"]:
         """The 16 pose-free lip points around the mouth's centre, in a face 200 wide."""
-        return self.meshes(points.nan_to_num(0, 0, 0))[1][:, : len(_LIPS)].flatten(1)
+        return self.meshes(points.nan_to_num(0, 0, 0))[1][:, : len(LIPS)].flatten(1)
 
     def forward(
         self, luma: UInt8[Tensor, "frame height width"], points: Float[Tensor, "frame point dim"]

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,12 @@ from torch import Tensor, nn
 from accent_torch.data.digests import Digests
 from accent_torch.data.store import digest_of
 from accent_torch.errors import InputError
+from accent_torch.frontends.whisper import WhisperEncoder
 from accent_torch.ops.products import linear
 
 RATE, HOP = 16_000, 320
 _FAMILIES = "whisper wav2vec2 wav2vec2-conformer hubert wavlm data2vec-audio unispeech unispeech-sat".split()
+_INCOMPLETE = "The speech encoder's weights are incomplete: they lack {}."
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
@@ -44,6 +46,13 @@ def model_folder(name: str, option: str, weights: Sequence[str] = _WEIGHTS[:1]) 
     return folder
 
 
+def file_digest(file: Path) -> str:
+    """The hub's cache names each large file by its SHA-256, which saves reading it."""
+    blob = file.resolve()
+    named = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
+    return blob.name[:32] if named else Digests().of(file)
+
+
 class ModelFiles:
     """A model as it is published."""
 
@@ -59,7 +68,7 @@ class ModelFiles:
         if config.get("model_type") not in _FAMILIES or not self.files:
             raise InputError(f"{name}: no weights of one of these kinds of model: {', '.join(_FAMILIES)}.")
         self.settings = {"config": config, "standardise": standardise}
-        self.settings["digest"] = digest_of([self.settings, [Digests().of(file) for file in self.files]])
+        self.settings["digest"] = digest_of([self.settings, [file_digest(file) for file in self.files]])
 
     def tensors(self) -> dict[str, Tensor]:
         load_pickled = partial(torch.load, map_location="cpu", weights_only=True)
@@ -87,55 +96,54 @@ def up_to(depth: int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if needed(name)}
 
 
-class Network(nn.Module):
+Network = Callable[[Float[Tensor, "window sample"]], list[Float[Tensor, "window frame dim"]]]
+
+
+def build_network(
+    settings: Mapping[str, Any], tensors: Mapping[str, Tensor], depth: int, device: torch.device
+) -> Network:
+    """It gives the outputs of the first `depth` layers, with a frame every `HOP` samples."""
+    config, tensors = settings["config"], up_to(depth, tensors)
+    if config["model_type"] not in _FAMILIES:
+        raise InputError(f'"{config["model_type"]}" is not a known kind of speech encoder.')
+    if config["model_type"] != "whisper":
+        with torch.device("cpu"):
+            return _Wav2Vec2(settings, tensors, depth).to(device)
+    whisper = WhisperEncoder(config, tensors, device)
+
+    def network(waveforms: Tensor) -> list[Tensor]:
+        try:
+            return list(whisper.layers(waveforms, depth))
+        except KeyError as error:
+            raise InputError(_INCOMPLETE.format(error.args[0])) from None
+
+    return network
+
+
+class _Wav2Vec2(nn.Module):
     def __init__(self, settings: Mapping[str, Any], tensors: Mapping[str, Tensor], depth: int) -> None:
         import transformers
-        from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
         super().__init__()
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        given, tensors = settings["config"], up_to(depth, tensors)
-        if given["model_type"] not in _FAMILIES:
-            raise InputError(f'"{given["model_type"]}" is not a known kind of speech encoder.')
         # Only the architecture's own settings pass. Some of the general ones would have transformers fetch code.
+        given, self.standardise = settings["config"], settings["standardise"]
         blank = transformers.AutoConfig.for_model(given["model_type"])
         own = blank.to_dict().keys() - transformers.PreTrainedConfig().to_dict().keys()
         config = type(blank)(**{name: value for name, value in given.items() if name in own and name[0] != "_"})
-        config.num_hidden_layers, self.depth = depth, depth
-        self.whisper, self.standardise = given["model_type"] == "whisper", settings["standardise"]
-        if self.whisper:
-            tensors = {name.partition("encoder.")[2]: tensor for name, tensor in tensors.items()}
-            filters = transformers.WhisperFeatureExtractor(config.num_mel_bins).mel_filters
-            self.register_buffer("filters", torch.from_numpy(filters.T).float())
-        kind = WhisperEncoder if self.whisper else transformers.MODEL_MAPPING[type(config)]
-        self.model, loading = kind.from_pretrained(
+        config.num_hidden_layers = depth
+        self.model, loading = transformers.MODEL_MAPPING[type(config)].from_pretrained(
             None, config=config, state_dict=tensors, dtype=torch.float32, output_loading_info=True
         )
         if missing := [name for name in loading["missing_keys"] if "masked_spec" not in name]:
-            raise InputError(f"The speech encoder's weights are incomplete: they lack {missing[0]}.")
+            raise InputError(_INCOMPLETE.format(missing[0]))
         for module in self.model.modules():
             if isinstance(module, nn.Linear):
                 module.forward = partial(_linear_layer, module)  # type: ignore[method-assign]
         self.eval().requires_grad_(False)
 
-    def forward(self, waveforms: Float[Tensor, "window sample"]) -> list[Float[Tensor, "window frame dim"]]:
-        """Each layer's output, with a frame every `HOP` samples."""
-        return self._whisper(waveforms) if self.whisper else self._wav2vec2(waveforms)
-
-    def _whisper(self, waveforms: Tensor) -> list[Tensor]:
-        """Whisper's own forward pass insists on 30 s."""
-        window = torch.hann_window(400, device=waveforms.device)
-        spectra = torch.view_as_real(torch.stft(waveforms, 400, 160, window=window, return_complex=True)[..., :-1])
-        mels = (self.get_buffer("filters") @ spectra.square().sum(-1)).clamp(min=1e-10).log10()
-        mels = mels.maximum(mels.amax((1, 2), keepdim=True) - 8) / 4 + 1
-        frames = F.gelu(self.model.conv2(F.gelu(self.model.conv1(mels)))).mT.contiguous()
-        outputs = [frames + self.model.embed_positions.weight[: frames.shape[1]]]
-        for layer in self.model.layers:
-            outputs.append(layer(outputs[-1], None))
-        return outputs[1:]
-
-    def _wav2vec2(self, waveforms: Tensor) -> list[Tensor]:
+    def forward(self, waveforms: Tensor) -> list[Tensor]:
         outputs: list[Tensor] = []
 
         def keep(module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:

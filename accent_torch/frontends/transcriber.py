@@ -19,7 +19,7 @@ from accent_torch.data.store import Arrays
 from accent_torch.data.waveforms import Excerpt, ExcerptReader
 from accent_torch.errors import InputError, ItemError
 from accent_torch.frontends.base import FrontEnd
-from accent_torch.frontends.pretrained import model_folder
+from accent_torch.frontends.pretrained import file_digest, model_folder
 from accent_torch.frontends.whisper import Whisper
 
 _RATE = 16_000
@@ -39,13 +39,6 @@ def _fetched_whisper(name: str) -> Path | None:
     return None
 
 
-def _digest(file: Path) -> str:
-    """The hub's cache names each large file by its SHA-256, which saves reading it."""
-    blob = file.resolve()
-    named = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
-    return blob.name[:32] if named else Digests().of(file)
-
-
 class Transcriber(FrontEnd):
     def __init__(self, model: str, language: str = "en") -> None:
         super().__init__()
@@ -57,7 +50,7 @@ class Transcriber(FrontEnd):
 
     def fingerprint(self) -> dict[str, Any]:
         files = sorted(file for file in self.folder.iterdir() if file.suffix in (".json", ".txt", ".safetensors"))
-        return super().fingerprint() | {"model": {file.name: _digest(file) for file in files}}
+        return super().fingerprint() | {"model": {file.name: file_digest(file) for file in files}}
 
     def inputs(self, row: Row, digests: Digests) -> object:
         return None

@@ -1,8 +1,10 @@
 """Whisper, run straight from its published files. Importing transformers' takes far longer than a short recording."""
 
 import json
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -17,66 +19,27 @@ _WINDOW_SAMPLES = 30 * 16_000
 Memory = dict[str, Float[Tensor, "2 item head step dim"]]  # the keys and values that each attention layer has seen
 
 
-class Whisper:
-    """Raises OSError, ValueError or KeyError if the folder's files are missing or damaged."""
-
-    def __init__(self, folder: Path, device: torch.device) -> None:
-        self.config = json.loads((folder / "config.json").read_bytes())
-        self.generation = json.loads((folder / "generation_config.json").read_bytes())
-        if (folder / "vocab.json").exists():
-            vocabulary = json.loads((folder / "vocab.json").read_bytes())
-        else:
-            vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
-        self.end: int = self.generation["decoder_start_token_id"] - 1  # the text tokens come before it
-        self.spellings = {token: spelling for spelling, token in vocabulary.items() if token < self.end}
-        try:
-            files = [safetensors.torch.load_file(file) for file in sorted(folder.glob("model*.safetensors"))]
-        except safetensors.SafetensorError as error:
-            raise ValueError(error) from None
-        self.weights = {
-            name.removeprefix("model."): tensor.to(device, torch.float32)
-            for file in files
-            for name, tensor in file.items()
-        }
-        self.embeddings = self.weights["decoder.embed_tokens.weight"]
+class WhisperEncoder:
+    def __init__(self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        self.config = config
+        self.weights = {name.removeprefix("model."): t.to(device, torch.float32) for name, t in tensors.items()}
         with torch.device("cpu"):
-            filters = melscale_fbanks(201, 0, 8000, self.config["num_mel_bins"], 16_000, "slaney", "slaney")
+            filters = melscale_fbanks(201, 0, 8000, config["num_mel_bins"], 16_000, "slaney", "slaney")
         self.filters = filters.T.to(device)
 
-    def encode(self, waveforms: Sequence[Tensor]) -> Float[Tensor, "item frame dim"]:
-        """From up to 30 s each, at 16 kHz."""
-        padded = torch.stack([F.pad(samples, (0, _WINDOW_SAMPLES - len(samples))) for samples in waveforms])
-        window = torch.hann_window(400, device=padded.device)
-        spectra = torch.stft(padded, 400, 160, window=window, return_complex=True)[..., :-1]
+    def layers(self, waveforms: Float[Tensor, "item sample"], depth: int) -> Iterator[Float[Tensor, "item frame dim"]]:
+        """The outputs of the first layers, for up to 30 s at 16 kHz. Nothing is padded."""
+        window = torch.hann_window(400, device=waveforms.device)
+        spectra = torch.stft(waveforms, 400, 160, window=window, return_complex=True)[..., :-1]
         mels = (self.filters @ (spectra.real.square() + spectra.imag.square())).clamp(min=1e-10).log10()
         frames = mels.maximum(mels.amax((1, 2), keepdim=True) - 8) / 4 + 1
         for stride in (1, 2):
             frames = F.gelu(F.conv1d(frames, *self._pair(f"encoder.conv{stride}"), stride, 1))
-        frames = frames.mT.contiguous() + self.weights["encoder.embed_positions.weight"]
-        for layer in range(self.config["encoder_layers"]):
+        frames = frames.mT.contiguous() + self.weights["encoder.embed_positions.weight"][: frames.shape[2]]
+        for layer in range(depth):
             frames = self._attend(f"encoder.layers.{layer}.self_attn", frames, {})
             frames = self._feed_forward(f"encoder.layers.{layer}", frames)
-        return self._norm("encoder.layer_norm", frames)
-
-    def listen(self, encoded: Float[Tensor, "item frame dim"]) -> Memory:
-        """The memory with which decoding starts."""
-        names = (f"decoder.layers.{layer}.encoder_attn" for layer in range(self.config["decoder_layers"]))
-        return {name: self._keys_and_values(name, encoded) for name in names}
-
-    def decode(self, tokens: Int[Tensor, "item step"], memory: Memory) -> Float[Tensor, "item step token"]:
-        """Logits after the whole prompt, or later after one more token. Adds to `memory`."""
-        seen = memory[first].shape[3] if (first := "decoder.layers.0.self_attn") in memory else 0
-        states = self.embeddings[tokens] + self.weights["decoder.embed_positions.weight"][seen : seen + tokens.shape[1]]
-        for layer in range(self.config["decoder_layers"]):
-            states = self._attend(f"decoder.layers.{layer}.self_attn", states, memory, causal=not seen)
-            states = self._attend(f"decoder.layers.{layer}.encoder_attn", states, memory)
-            states = self._feed_forward(f"decoder.layers.{layer}", states)
-        return F.linear(self._norm("decoder.layer_norm", states), self.weights.get("proj_out.weight", self.embeddings))
-
-    def text(self, tokens: Sequence[int]) -> str:
-        from tokenizers.decoders import ByteLevel
-
-        return str(ByteLevel().decode([self.spellings[token] for token in tokens if token in self.spellings]))
+            yield frames
 
     def _pair(self, name: str) -> tuple[Tensor, Tensor | None]:
         return self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
@@ -103,3 +66,49 @@ class Whisper:
     def _feed_forward(self, name: str, states: Tensor) -> Tensor:
         hidden = linear(self._norm(f"{name}.final_layer_norm", states), *self._pair(f"{name}.fc1"))
         return states + linear(F.gelu(hidden), *self._pair(f"{name}.fc2"))
+
+
+class Whisper(WhisperEncoder):
+    """Raises OSError, ValueError or KeyError if the folder's files are missing or damaged."""
+
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        config = json.loads((folder / "config.json").read_bytes())
+        self.generation = json.loads((folder / "generation_config.json").read_bytes())
+        if (folder / "vocab.json").exists():
+            vocabulary = json.loads((folder / "vocab.json").read_bytes())
+        else:
+            vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+        self.end: int = self.generation["decoder_start_token_id"] - 1  # the text tokens come before it
+        self.spellings = {token: spelling for spelling, token in vocabulary.items() if token < self.end}
+        try:
+            files = [safetensors.torch.load_file(file) for file in sorted(folder.glob("model*.safetensors"))]
+        except safetensors.SafetensorError as error:
+            raise ValueError(error) from None
+        super().__init__(config, {name: tensor for file in files for name, tensor in file.items()}, device)
+        self.embeddings = self.weights["decoder.embed_tokens.weight"]
+
+    def encode(self, waveforms: Sequence[Tensor]) -> Float[Tensor, "item frame dim"]:
+        """From up to 30 s each, at 16 kHz."""
+        padded = torch.stack([F.pad(samples, (0, _WINDOW_SAMPLES - len(samples))) for samples in waveforms])
+        (frames,) = deque(self.layers(padded, self.config["encoder_layers"]), maxlen=1)
+        return self._norm("encoder.layer_norm", frames)
+
+    def listen(self, encoded: Float[Tensor, "item frame dim"]) -> Memory:
+        """The memory with which decoding starts."""
+        names = (f"decoder.layers.{layer}.encoder_attn" for layer in range(self.config["decoder_layers"]))
+        return {name: self._keys_and_values(name, encoded) for name in names}
+
+    def decode(self, tokens: Int[Tensor, "item step"], memory: Memory) -> Float[Tensor, "item step token"]:
+        """Logits after the whole prompt, or later after one more token. Adds to `memory`."""
+        seen = memory[first].shape[3] if (first := "decoder.layers.0.self_attn") in memory else 0
+        states = self.embeddings[tokens] + self.weights["decoder.embed_positions.weight"][seen : seen + tokens.shape[1]]
+        for layer in range(self.config["decoder_layers"]):
+            states = self._attend(f"decoder.layers.{layer}.self_attn", states, memory, causal=not seen)
+            states = self._attend(f"decoder.layers.{layer}.encoder_attn", states, memory)
+            states = self._feed_forward(f"decoder.layers.{layer}", states)
+        return F.linear(self._norm("decoder.layer_norm", states), self.weights.get("proj_out.weight", self.embeddings))
+
+    def text(self, tokens: Sequence[int]) -> str:
+        from tokenizers.decoders import ByteLevel
+
+        return str(ByteLevel().decode([self.spellings[token] for token in tokens if token in self.spellings]))

@@ -12,7 +12,7 @@ from matplotlib.path import Path
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, ItemError
 from accent_torch.frontends import MouthFeatures
-from accent_torch.frontends.mouth_roi import _LIPS, _MESH, _POINTS, _RIGID, BOX
+from accent_torch.frontends.mouth_roi import BOX, LIPS, MESH, POINTS, RIGID
 from accent_torch.ops.warp import piecewise_affine_map, sample
 from accent_torch.reporting import charts
 from accent_torch.reporting.page import Figure, Notice, Section, Table
@@ -87,12 +87,17 @@ def _shots(
 
 
 def _show_face(axes: Axes, luma: np.ndarray, tracked: np.ndarray | None) -> None:
-    """The picture around the points, with no more pixels than a page can show."""
+    """The picture around the points. Beyond its edge is black, so a face that leaves it stays in the middle."""
+    from torchvision.transforms.v2.functional import crop  # slow to import, and sound needs none of it
+
     left, top, (bottom, right) = 0, 0, luma.shape
     if tracked is not None:
-        centre, reach = (tracked.min(0) + tracked.max(0)) / 2, 0.62 * np.ptp(tracked, axis=0).max()
-        (left, top), (right, bottom) = (centre - reach).clip(0).astype(int), (centre + reach).astype(int) + 1
-    part = luma[top:bottom, left:right]
+        centre, reach = (
+            (tracked.min(0) + tracked.max(0)) / 2,
+            min(0.62 * np.ptp(tracked, axis=0).max(), max(luma.shape)),
+        )
+        (left, top), (right, bottom) = (centre - reach).astype(int), (centre + reach).astype(int) + 1
+    part = crop(torch.tensor(luma[None]), top, left, bottom - top, right - left)[0].numpy()
     extent = left - 0.5, left + part.shape[1] - 0.5, top + part.shape[0] - 0.5, top - 0.5
     axes.imshow(part, extent=extent, **_GREY)  # type: ignore[arg-type]
     axes.set_autoscale_on(False)
@@ -108,11 +113,11 @@ def _stages(frontend: MouthFeatures, shot: Shot) -> Figure:
     assert shot.points is not None and shot.roi is not None
     source, frontal, width = frontend.roi.meshes(shot.points)
     target = frontal + frontal.new_tensor(_MOUTH_AT)
-    triangles = frontend.roi.triangles[(frontend.roi.triangles < _MESH).all(1)]  # without the corners that close it
+    triangles = frontend.roi.triangles[(frontend.roi.triangles < MESH).all(1)]  # without the corners that close it
     maps = piecewise_affine_map(source, target, triangles, (_FACE, _FACE))
     warped = sample(torch.from_numpy(shot.luma).to(maps.device)[None, None], maps, width / _FACE)[0, 0].cpu().numpy()
     tracked, posed, mesh = source[0].cpu().numpy(), target[0].cpu().numpy(), triangles.cpu().numpy()
-    base = np.array([point in _RIGID for point in list(_POINTS)[:_MESH]])
+    base = np.array([point in RIGID for point in list(POINTS)[:MESH]])
     titles = [
         "tracked points",
         "pose-free points",
@@ -146,7 +151,7 @@ def _stages(frontend: MouthFeatures, shot: Shot) -> Figure:
         "Figure 1. Blue points, with others around the eyes, give the head's pose. The model reads the change from "
         "each ROI to the next."
     )
-    rows = [[number, *pair] for number, pair in zip(_POINTS, np.hstack([tracked, posed]).tolist(), strict=False)]
+    rows = [[number, *pair] for number, pair in zip(POINTS, np.hstack([tracked, posed]).tolist(), strict=False)]
     return Figure(chart, Table("stages", caption, ["point", "x", "y", "pose-free x", "pose-free y"], rows))
 
 
@@ -160,7 +165,7 @@ def _strip(frontend: MouthFeatures, shots: Sequence[Shot]) -> Figure:
             tracked = None if shot.points is None else frontend.roi.meshes(shot.points)[0][0].cpu().numpy()
             _show_face(above, shot.luma, tracked)
             if tracked is not None:
-                above.scatter(tracked[: len(_LIPS), 0], tracked[: len(_LIPS), 1], 2, _POINT, linewidths=0)
+                above.scatter(tracked[: len(LIPS), 0], tracked[: len(LIPS), 1], 2, _POINT, linewidths=0)
             above.set_title(f"{shot.seconds:.2f} s", size=10, y=1, color=_LOST if shot.roi is None else "black")
             if shot.roi is None:
                 below.text(0.5, 0.5, "no usable\nmouth", color=_LOST, ha="center", va="center")

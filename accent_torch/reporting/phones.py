@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from accent_torch.data.phones import _ARPABET
+from accent_torch.data.phones import ARPABET
 from accent_torch.evaluation.segments import ACOUSTIC, MIN_TOKENS, Contrast, Point
 from accent_torch.reporting import charts
 from accent_torch.reporting.charts import Series
@@ -19,7 +19,7 @@ _DIRECTIONS = {"log duration": ("longer", "shorter"), "log energy": ("louder", "
 
 
 def with_ipa(symbol: str) -> str:
-    return f"{symbol} [{_ARPABET[symbol]}]" if symbol in _ARPABET else symbol
+    return f"{symbol} [{ARPABET[symbol]}]" if symbol in ARPABET else symbol
 
 
 def amount_of_speech(points: Sequence[Point], classes: Sequence[str], listeners: Series | None) -> Section:

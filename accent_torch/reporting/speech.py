@@ -11,7 +11,7 @@ import numpy as np
 from accent_torch import alignment
 from accent_torch.classifier import Classifier
 from accent_torch.data import phones
-from accent_torch.data.alignments import Interval, _parse, read_intervals
+from accent_torch.data.alignments import Interval, parse_tiers, read_intervals
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
 from accent_torch.evaluation.aligned import aligned_tiers
@@ -133,7 +133,7 @@ def _words(classifier: Classifier, workspace: Workspace, row: Row) -> list[Inter
         for beside in (path.with_suffix(suffix) for suffix in (".wrd", ".WRD")):
             if path.suffix.lower() == ".phn" and beside.is_file():
                 return read_intervals(beside)
-        kind, tiers = _parse(path, path.stat().st_size, path.stat().st_mtime_ns)
+        kind, tiers = parse_tiers(path, path.stat().st_size, path.stat().st_mtime_ns)
         names = [name for name in tiers if kind == "tier" and re.search(r"words?\b|\bort\b", name, re.IGNORECASE)]
         # With several speakers, tiers are named like "ana - words" and "ana - phones".
         owner = re.sub(r"(?i)phones?", "", row.tier).strip(" -_") or row.speaker

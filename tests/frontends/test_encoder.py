@@ -11,12 +11,12 @@ from support import assert_same, evaluate, features, read_csv, records, run, wri
 from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.errors import InputError
 from accent_torch.frontends import SpeechEncoder
-from accent_torch.frontends.pretrained import ModelFiles, Network
+from accent_torch.frontends.pretrained import ModelFiles, build_network
 
 
-def network(folder, depth):
+def network(folder, depth, device="cpu"):
     files = ModelFiles(str(folder))
-    return Network(files.settings, files.tensors(), depth)
+    return build_network(files.settings, files.tensors(), depth, device)
 
 
 @pytest.mark.parametrize("family", ["whisper", "wav2vec2", "hubert", "wavlm", "data2vec-audio"])
@@ -26,7 +26,7 @@ def test_layers_match_transformers(tmp_path, family, device):
     extractor = transformers.WhisperFeatureExtractor() if whisper else transformers.Wav2Vec2FeatureExtractor()
     (inputs,) = extractor(list(sound.numpy()), sampling_rate=16_000, return_tensors="pt").values()
     expected = (whole.get_encoder() if whisper else whole.base_model)(inputs, output_hidden_states=True).hidden_states
-    lower = network(tmp_path, 2).to(device)
+    lower = network(tmp_path, 2, device)
     torch.testing.assert_close([layer.cpu() for layer in lower(sound.to(device))], expected[1:3], atol=2e-4, rtol=1e-3)
     assert lower(sound[:, :8000].to(device))[0].shape[1] in (24, 25)  # no padding
 
@@ -74,9 +74,10 @@ def test_a_checkpoint_holds_the_layers_it_needs_and_no_more(encoder, corpus, sto
     assert [row["predicted"] for row in read_csv(tmp_path / "p.csv")] == [row["label"] for row in read_csv(some)]
 
 
-def test_pickled_weights_load_and_settings_cannot_bring_in_code(encoder, tmp_path):
+def test_pickled_weights_load_and_settings_cannot_bring_in_code(tmp_path):
+    write_encoder(encoder := tmp_path / "new", "hubert")
     folder, sound = shutil.copytree(encoder, tmp_path / "old"), torch.randn(1, 8000)
-    torch.save(ModelFiles(encoder).tensors(), folder / "pytorch_model.bin")
+    torch.save(ModelFiles(str(encoder)).tensors(), folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
     planted = {"_attn_implementation_internal": "nobody/kernel", "auto_map": {"AutoModel": "planted.Model"}}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | planted))
@@ -90,7 +91,9 @@ def test_unusable_models_get_a_message(encoder, corpus, tmp_path):
         features(SpeechEncoder(encoder), read_manifest(corpus)[:1], ["segments:4"])
     files = ModelFiles(encoder)
     with pytest.raises(InputError, match="incomplete"):
-        Network(files.settings, {name: t for name, t in files.tensors().items() if "fc1" not in name}, 1)
+        build_network(files.settings, {n: t for n, t in files.tensors().items() if "fc1" not in n}, 1, "cpu")(
+            torch.rand(1, 4000)
+        )
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     with pytest.raises(InputError, match="whisper, wav2vec2"):
         ModelFiles(str(tmp_path))
