@@ -142,6 +142,9 @@ class Classifier(Model):
         self.speakers = sorted({digest_of(speaker) for speaker in {row.speaker for row in rows}})
         targets, batches = self.targets(corpus, seed), self.batches(corpus, fitting=True)
         chosen = self.head.fit(batches, targets, seed)
+        self.shortest = (
+            torch.cat([self.head.amounts(batch) for batch in self.batches(corpus)]).double().quantile(0.05)[None]
+        )
         self.calibrate(corpus, targets, targets.spare_folds(), seed)
         return chosen
 
@@ -165,7 +168,6 @@ class Classifier(Model):
         errors = int((scores[whole].argmax(1) != own.labels[items[whole]]).sum())
         truth = smoothed(own.labels[items], targets.classes, len(held) * (1 + errors)) * weights[:, None]
         self.calibration.fit(self.head.mean_evidence(scores, amounts), amounts, truth)
-        self.shortest = amounts[whole].quantile(0.05).view(1) if held else amounts.new_zeros(1)
         found = self.log_probabilities(scores, amounts)[whole]
         if self.head.summed and held:
             # These heads' scores are noisy in inverse proportion to their training speakers, at least in part, and

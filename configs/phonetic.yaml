@@ -1,4 +1,4 @@
-# the same features, normalised per recording, with rhythm and shrinkage
+# our best on the audio paper's acoustic features: normalised per recording, with rhythm
 model:
   frontend:
     class_path: accent_torch.frontends.SegmentFeatures
@@ -7,8 +7,9 @@ model:
     init_args:
       set_size: null
       normalise: true
-      shrinkage: 0.03
+      shrinkage: 0.15
       pooling: 0.8
       standardise: true
       rhythm: true
       saturation: 1.5
+      contexts: false

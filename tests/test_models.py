@@ -62,7 +62,7 @@ def test_a_checkpoint_of_format_1_gives_the_scores_it_always_did(fitted, tmp_pat
     write_checkpoint(path := tmp_path / "model.ckpt", model)
     assert probabilities(accent_torch.load(path, "cpu").score(unseen)).equal(probabilities(model.score(unseen)))
     old = torch.load(path) | {"format_version": 1}
-    old["head"] = {k: v for k, v in old["head"].items() if k not in ("standardise", "rhythm", "saturation")}
+    old["head"] = {k: v for k, v in old["head"].items() if k not in ("standardise", "rhythm", "saturation", "contexts")}
     old["state_dict"] = {name: tensor for name, tensor in old["state_dict"].items() if name not in NEW_IN_FORMAT_2}
     torch.save(old, path)
     (batch,) = model.batches(unseen)
@@ -112,3 +112,4 @@ def test_predict_needs_no_lightning_and_agrees_with_the_trainer(fitted, corpus, 
     subprocess.run([sys.executable, "-c", script, *arguments("predict", out=tmp_path / "a.csv", **options)], check=True)
     assert run("predict", out=tmp_path / "b.csv", trainer_devices=1, **options) == 0
     assert read_csv(tmp_path / "a.csv") == read_csv(tmp_path / "b.csv")
+    assert not torch.distributed.is_initialized()

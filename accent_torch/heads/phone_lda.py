@@ -46,6 +46,7 @@ class PhoneLDA(Phonewise):
         rhythm: Add the energy and duration of the segments before and after.
         saturation: A phone that occurs n times in a recording counts as n / (n + saturation), since its tokens share
             the speaker's habits. With null, every segment counts the same.
+        contexts: Use the attributes of the phones on either side. Learnt from one text, they mislead on another.
     """
 
     knobs: ClassVar[Mapping[str, Any]] = {"shrinkages": constraints.unit_interval, "votes": constraints.positive}
@@ -65,13 +66,14 @@ class PhoneLDA(Phonewise):
         standardise: bool = False,
         rhythm: bool = False,
         saturation: float | None = None,
+        contexts: bool = True,
     ) -> None:
         super().__init__(saturation, min_segments, "typical", "spread", "selected", "shrinkages")
         if not all(0 <= fraction <= 1 for fraction in (shrinkage, pooling, set_size or 0)):
             raise InputError("set_size, shrinkage and pooling lie between 0 and 1.")
         self.set_size, self.normalise, self.shrinkage = set_size, normalise, shrinkage
         self.pooling, self.f0, self.standardise, self.rhythm = pooling, f0, standardise, rhythm
-        self.lda = LDA()
+        self.contexts, self.lda = contexts, LDA()
 
     @property
     def columns(self) -> list[str]:
@@ -90,14 +92,16 @@ class PhoneLDA(Phonewise):
         return vectors.with_values(departures.nan_to_num()), groups
 
     def segment_vectors(self, batch: Batch) -> tuple[Float[Tensor, "segment feature"], Int[Tensor, " segment"]]:
-        """The `FEATURES` as the discriminants read them, then any of rhythm; and the segments' groups."""
+        """What the discriminants read, which starts with the acoustic `FEATURES`; and the segments' groups."""
         departures, groups = self._departures(batch)
         own = departures.values
         if self.standardise:
             squares = departures.with_values((own / self.spread).square()).sum()
             spread = ((squares + _PRIOR_SEGMENTS) / (departures.lengths[:, None] + _PRIOR_SEGMENTS)).sqrt()
             own = 2 * self.spread * (own / (2 * self.spread * spread[departures.owners])).tanh()
-        parts = [self.typical[groups, :_ACOUSTIC] + own, batch["vector"].values[:, _ACOUSTIC:]]
+        parts = [self.typical[groups, :_ACOUSTIC] + own]
+        if self.contexts:
+            parts.append(batch["vector"].values[:, _ACOUSTIC:])
         if self.rhythm:
             around = neighbours(departures, 1)[:, ::2]
             beat = own[:, [FEATURES.index(name) for name in _RHYTHM]][around]

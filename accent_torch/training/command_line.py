@@ -67,7 +67,7 @@ class AccentCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self.config_init.trainer
-        if settings.strategy in ("auto", "ddp") and (settings.devices != 1 or settings.num_nodes > 1):
+        if settings.strategy in ("auto", "ddp") and (str(settings.devices) != "1" or settings.num_nodes > 1):
             # Ranks wait for each other only once extraction ends, which on a large corpus can be hours apart.
             kwargs["strategy"] = DDPStrategy(timeout=timedelta(days=7))
         if self.command == "fit" and settings.max_epochs:

@@ -54,7 +54,7 @@ HEADS = [
     (lambda: PhoneLDA(), speech),
     (lambda: PhoneLDA(None, normalise=True, shrinkage=0.1, pooling=0.8), speech),
     (lambda: VisualWords(sizes=[16, 32], radius=0), lips),
-    (lambda: PhoneLDA(None, True, 0.03, 0.8, standardise=True, rhythm=True, saturation=1.5), speech),
+    (lambda: PhoneLDA(None, True, 0.03, 0.8, standardise=True, rhythm=True, saturation=1.5, contexts=False), speech),
     (lambda: SoftWords(["dct", "lips"], words=8), shapes),
     (lambda: DeepPhoneLDA([1, 2]), encoded),
     (lambda: PooledLDA([1, 2]), encoded),
