@@ -102,7 +102,7 @@ class Window(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return 50 * self.samples.nbytes  # an encoder's activations
+        return 20 * self.samples.nbytes  # an encoder's activations
 
     @property
     def kind(self) -> object:

@@ -21,11 +21,13 @@ from accent_torch.data.waveforms import Window, WindowReader
 from accent_torch.errors import InputError, ItemError
 from accent_torch.frontends.pretrained import HOP, RATE, ModelFiles, Network, build_network, layer_count, up_to
 from accent_torch.frontends.sound import SoundFrontEnd
+from accent_torch.ops.chunks import in_chunks
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import span_means
 
 _LAYER_COLUMN = re.compile(r"(segments|stretches):([1-9]\d*)(%?)")
 _GRAIN = RATE // 4  # windows are padded to a multiple of this, so that those of one length make a batch with no mask
+_CHUNK_SAMPLES = 20 * RATE
 _MIN_SWING_DECIBELS = 4
 
 
@@ -114,10 +116,20 @@ class SpeechEncoder(SoundFrontEnd):
         windows, layers = [window for item in items for window in item], self._layers(columns)
         sizes = np.array([-(-len(window.samples) // _GRAIN) * _GRAIN for window in windows])
         means: dict[str, dict[int, Tensor]] = {name: {} for name in layers}
-        for size in np.unique(sizes):
-            alike = np.flatnonzero(sizes == size).tolist()
-            for name, rows in self._means([windows[index] for index in alike], size, layers).items():
-                means[name].update(zip(alike, rows.unbind(), strict=True))
+        network = self._network(max(layers.values(), default=1))
+
+        def encode(chunk: Tensor) -> None:
+            indices = chunk.cpu().numpy()
+            for size in np.unique(sizes[indices]):
+                alike = indices[sizes[indices] == size].tolist()
+                for name, rows in self._means(network, [windows[index] for index in alike], size, layers).items():
+                    means[name].update(zip(alike, rows.unbind(), strict=True))
+
+        longest_first = self.upload([np.argsort(-sizes, kind="stable")])
+        if len(windows) == 1:  # then the cores had better share it
+            encode(longest_first)
+        else:
+            in_chunks(encode, longest_first, size=max(1, int(_CHUNK_SAMPLES / sizes.mean())))
         values = {name: torch.cat([rows[index] for index in range(len(windows))]) for name, rows in means.items()}
         plain = {"stretch": "stretches", "swing": "swing", "phone": "phones", "time": "times"}
         batch = {
@@ -127,13 +139,11 @@ class SpeechEncoder(SoundFrontEnd):
             batch[name] = batch["time" if name.startswith("segments") else "stretch"].with_values(values[name])
         return {name: batch[name] for name in columns}, states
 
-    def _means(self, windows: Sequence[Window], size: int, layers: dict[str, int]) -> Batch:
+    def _means(self, network: Network, windows: Sequence[Window], size: int, layers: dict[str, int]) -> Batch:
         """For windows that pad to `size` samples, the means of each layer's standardised frames."""
         signals = self.ragged([window.samples for window in windows])
         padded = signals.padded()
-        outputs = self._network(max(layers.values(), default=1))(
-            self._in_band(F.pad(padded, (0, size - padded.shape[1])))
-        )
+        outputs = network(self._in_band(F.pad(padded, (0, size - padded.shape[1]))))
         frames = outputs[0].shape[1]
         spans = {
             "segments": self.ragged([window.times - window.offset for window in windows]),

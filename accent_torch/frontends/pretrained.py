@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -141,21 +142,18 @@ class _Wav2Vec2(nn.Module):
         for module in self.model.modules():
             if isinstance(module, nn.Linear):
                 module.forward = partial(_linear_layer, module)  # type: ignore[method-assign]
+        self._running = threading.local()  # each thread encodes windows of its own
+        for layer in self.model.encoder.layers:
+            layer.register_forward_hook(self._keep)
         self.eval().requires_grad_(False)
 
+    def _keep(self, layer: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
+        self._running.outputs.append(output if isinstance(output, Tensor) else output[0])
+
     def forward(self, waveforms: Tensor) -> list[Tensor]:
-        outputs: list[Tensor] = []
-
-        def keep(module: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
-            outputs.append(output if isinstance(output, Tensor) else output[0])
-
-        hooks = [layer.register_forward_hook(keep) for layer in self.model.encoder.layers]
-        try:
-            self.model(F.layer_norm(waveforms, waveforms.shape[1:], eps=1e-7) if self.standardise else waveforms)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        return outputs
+        self._running.outputs = []
+        self.model(F.layer_norm(waveforms, waveforms.shape[1:], eps=1e-7) if self.standardise else waveforms)
+        return list(vars(self._running).pop("outputs"))
 
 
 def _linear_layer(layer: nn.Linear, rows: Tensor) -> Tensor:

@@ -31,6 +31,13 @@ def test_layers_match_transformers(tmp_path, family, device):
     assert lower(sound[:, :8000].to(device))[0].shape[1] in (24, 25)  # no padding
 
 
+def test_wav2vec2_gives_each_recording_its_own_frames(tmp_path, corpus):
+    write_encoder(tmp_path, "wav2vec2")
+    frontend, rows = SpeechEncoder(str(tmp_path), 2), read_manifest(corpus)[:4]
+    for row, found in zip(rows, features(frontend, rows, ["segments:3"]), strict=True):
+        assert_same(features(frontend, [row], ["segments:3"])[0], found, 5e-3)
+
+
 def test_means_cover_the_right_frames_whatever_the_batch(encoder, corpus):
     frontend, columns = SpeechEncoder(encoder), ["segments:2", "stretches:100%"]
     rows = [*read_manifest(corpus)[:3], read_manifest(corpus)[3]._replace(start=1.0, end=2.5)]
