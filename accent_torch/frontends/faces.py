@@ -3,9 +3,8 @@
 A box is (centre x, centre y, side, angle) in pixels and radians; NaN means no face.
 """
 
-import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +13,11 @@ from torch import Tensor, nn
 
 from accent_torch.frontends.tflite import TFLiteNetwork
 from accent_torch.ops.chunks import joined
-from accent_torch.ops.warp import box_axes, box_map, sample
+from accent_torch.ops.warp import box_axes, box_map, halved, sample
 
 MAX_FACES = 4
 _MARGIN = 1.5  # the side of the mesh's crop over that of the face, as the mesh was trained
+_BLACK, _NO_COLOUR, _WHITE = 16, 128, 235
 
 
 class Frames(NamedTuple):
@@ -28,21 +28,15 @@ class Frames(NamedTuple):
         return Frames(self.luma.index_select(0, index), self.chroma.index_select(0, index))
 
 
-def _rgb(luma: Float[Tensor, "frame 1 h w"], chroma: Float[Tensor, "frame 2 _ _"]) -> Float[Tensor, "frame 3 h w"]:
-    """Limited-range BT.601 to RGB between 0 and 1. The chroma has the luma's resolution, or half of it.
+def _kernels_for_yuv(layer: nn.Module) -> Float[Tensor, "out 3 height width"]:
+    """Those of a first layer that expects RGB from 0 to 1, made to read limited-range BT.601 minus black."""
+    assert isinstance(layer, nn.Conv2d)
+    to_rgb = torch.tensor([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]]) / torch.tensor([219, 224, 224])
+    return torch.einsum("ochw,ck->okhw", layer.weight, to_rgb)
 
-    Matrix products on runs of a few pixels also interleave the channels, which a copy would take longer to do.
-    """
-    run, repeat = math.gcd(luma.shape[3], 8), luma.shape[3] // chroma.shape[3]
-    weights = luma.new_tensor([[0, -0.344136, 1.772] * repeat, [1.402, -0.714136, 0] * repeat]) / 224
-    offset = (-128 * weights.sum(0) - 16 / 219).repeat(run // repeat)
-    blue, red = (torch.block_diag(*[row] * (run // repeat)) for row in weights)
-    colour = torch.addmm(offset, chroma[:, 0].reshape(-1, len(blue)), blue).addmm_(
-        chroma[:, 1].reshape(-1, len(red)), red
-    )
-    grey = luma.reshape(-1, run) @ torch.block_diag(*[luma.new_full((3,), 1 / 219)] * run)
-    rows = grey.view(-1, repeat, 3 * luma.shape[3]).add_(colour.view(-1, 1, 3 * luma.shape[3]))
-    return rows.clamp_(0, 1).view(len(luma), *luma.shape[2:], 3).permute(0, 3, 1, 2)
+
+def _set_kernels(layer: nn.Module, kernels: Tensor) -> None:
+    layer.weight = nn.Parameter(kernels.contiguous(memory_format=torch.channels_last), requires_grad=False)
 
 
 class FaceDetector(nn.Module):
@@ -53,6 +47,7 @@ class FaceDetector(nn.Module):
     def __init__(self, weights: bytes) -> None:
         super().__init__()
         self.network = TFLiteNetwork(weights)
+        _set_kernels(first := self.network.layers[0], 2 * _kernels_for_yuv(first))  # it expects RGB from -1 to 1
         grids = [
             torch.cartesian_prod(*[(torch.arange(cells) + 0.5) * 128 / cells] * 2).flip(1).repeat_interleave(each, 0)
             for cells, each in ((16, 2), (8, 6))
@@ -67,14 +62,15 @@ class FaceDetector(nn.Module):
         height, width = frames.luma.shape[1:]
         scale = 128 * zoom / max(height, width)
         size = max(1, round(height * scale)), max(1, round(width * scale))
-        images = _rgb(
-            *(F.adaptive_avg_pool2d(planes.float(), size) for planes in (frames.luma[:, None], frames.chroma))
+        images = torch.cat(
+            [_resized(frames.luma[:, None], size) - _BLACK, _resized(frames.chroma, size) - _NO_COLOUR], 1
         )
         down, across = (max(128 - side, -side % 64) for side in size)
         images = F.pad(images, (across // 2, across - across // 2, down // 2, down - down // 2))
+        images[:, 0] -= (_WHITE - _BLACK) / 2
         tiles = images.unfold(2, 128, 64).unfold(3, 128, 64).permute(0, 2, 3, 1, 4, 5)
         corners = torch.cartesian_prod(*(torch.arange(n, device=images.device) * 64 for n in tiles.shape[1:3])).flip(1)
-        regressions, logits = self.network(tiles.flatten(0, 2).flip(2, 3) * 2 - 1)
+        regressions, logits = self.network(tiles.flatten(0, 2).flip(2, 3))
 
         logits, best = logits.view(len(images), -1).topk(64)
         centre, extent, right_eye, left_eye = (
@@ -86,6 +82,13 @@ class FaceDetector(nn.Module):
         found = _merge(torch.cat([centre, extent.amax(-1, keepdim=True), left_eye - right_eye], -1), logits.sigmoid())
         angle = torch.atan2(found[..., 4:], found[..., 3:4])
         return torch.cat([found[..., :2] / scale - 0.5, found[..., 2:3] * _MARGIN / scale, angle], -1)
+
+
+def _resized(planes: UInt8[Tensor, "frame channel height width"], size: tuple[int, int]) -> Tensor:
+    height, width = planes.shape[2:]
+    times = max(min(height // size[0], width // size[1]).bit_length() - 1, 0)
+    small = halved(planes[..., : height >> times << times, : width >> times << times], times)
+    return F.interpolate(small.float(), size, mode="bilinear", antialias=True)
 
 
 def _merge(found: Float[Tensor, "frame anchor value"], scores: Tensor) -> Float[Tensor, "frame face value"]:
@@ -101,28 +104,48 @@ def _merge(found: Float[Tensor, "frame anchor value"], scores: Tensor) -> Float[
 
 
 class FaceMesh(nn.Module):
+    """Its first layer takes steps of two pixels, so it can read the planes as they are: four Y, one U and one V."""
+
     def __init__(self, weights: bytes) -> None:
         super().__init__()
         self.network = TFLiteNetwork(weights)
+        first: Any = self.network.layers[0]
+        luma, *chroma = F.pixel_unshuffle(F.pad(_kernels_for_yuv(first), (1, 0, 1, 0)), 2).split(4, 1)
+        _set_kernels(first, torch.cat([luma, *(plane.sum(1, keepdim=True) for plane in chroma)], 1))
+        first.stride, first.padding = (1, 1), (0, 0)
 
     def forward(
-        self, frames: Frames, index: Int[Tensor, " box"], boxes: Float[Tensor, "box 4"]
-    ) -> Float[Tensor, "box 468 3"]:
-        """The points of the face in each box of `frames[index]`, with depth in pixels too. NaN if it holds none."""
-        return (
-            joined(partial(self._points, frames), index, boxes, size=16) if len(index) else boxes.new_empty(0, 468, 3)
-        )
+        self, frames: Frames, index: Int[Tensor, "box ..."], boxes: Float[Tensor, "box 4"]
+    ) -> Float[Tensor, "face 468 3"]:
+        """The points of the face in each box of `frames[index]`, with depth in pixels too. NaN if it holds none.
+
+        Frames that share a box are cropped for less than each alone, so a box can have a row of them, padded with -1.
+        """
+        if not len(index):
+            return boxes.new_empty(0, 468, 3)
+        index = index.view(len(index), -1)
+        return joined(partial(self._points, frames), index, boxes, size=max(1, 48 // index.shape[1]))
 
     def _points(self, frames: Frames, index: Tensor, boxes: Tensor) -> Tensor:
-        step, upside_down = boxes[:, 2] / 192, boxes * boxes.new_tensor([1, 1, -1, 1])
-        luma = sample(frames.luma[:, None], box_map(upside_down, 192), step, index)
-        # Colour has half the resolution to begin with.
-        chroma = sample(frames.chroma, box_map(upside_down, 96).sub_(0.5).div_(2), step, index)
-        points, presence = self.network(_rgb(luma, chroma))
+        middle = joined(partial(self._stem, frames), index, boxes, size=max(1, 6 // index.shape[1]))
+        points, presence = self.network.rest(middle)
+        boxes = boxes.repeat_interleave((index >= 0).sum(1), 0)
         points = points.view(-1, 468, 3) / 192  # it counts from the centre of the first pixel
         flat = boxes[:, None, :2] + (points[..., :2] - 95.5 / 192) @ box_axes(boxes)
         points = torch.cat([flat, points[..., 2:] * boxes[:, 2, None, None]], -1)
         return points.where(presence.view(-1, 1, 1) > 0, torch.nan)
+
+    def _stem(self, frames: Frames, index: Tensor, boxes: Tensor) -> Tensor:
+        step, upside_down = boxes[:, 2] / 192, boxes * boxes.new_tensor([1, 1, -1, 1])
+        wanted, index = index.flatten() >= 0, index.clamp(min=0)
+        luma = sample(frames.luma[:, None], box_map(upside_down, 192), step, index).flatten(0, 1).sub_(_BLACK)
+        chroma = sample(frames.chroma, box_map(upside_down, 96).sub_(0.5).div_(2), step, index).sub_(_NO_COLOUR)
+        blocks = luma.new_empty(len(luma), 97, 97, 6)
+        blocks[:, 0] = blocks[:, :, 0] = 0  # the layer's padding
+        planes = [luma[:, down::2, across::2] for down in (0, 1) for across in (0, 1)]
+        for channel, plane in enumerate([*planes, *chroma.view(-1, 2, 96, 96).unbind(1)]):
+            blocks[:, 1:, 1:, channel] = plane
+        return self.network.stem((blocks if wanted.all() else blocks[wanted]).permute(0, 3, 1, 2))
 
 
 def box_around(points: Float[Tensor, "face 468 3"]) -> Float[Tensor, "face 4"]:

@@ -67,7 +67,9 @@ class MouthFeatures(FrontEnd):
         return settings
 
     def inputs(self, row: Row, digests: Digests) -> object:
-        return row.mouth_only or (row.landmarks and digests.of(row.locate(row.landmarks), folder_allowed=True))
+        if row.landmarks and not row.mouth_only:
+            return digests.of(row.locate(row.landmarks), folder_allowed=True)
+        return row.mouth_only or {"tracker": FaceTracker.revision}
 
     def columns(self, needed: Collection[str]) -> list[str]:
         columns = {*needed, *self.outputs}

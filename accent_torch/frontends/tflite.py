@@ -8,12 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+_STEM_VALUES = 40_000  # the stem ends once a picture has become this small
+
 
 class TFLiteNetwork(nn.Module):
     """Takes (batch, 3, height, width) images, turned upside down, and gives the graph's outputs for the upright ones.
 
     TensorFlow pads an odd pixel at the bottom and on the right, which would cost a copy in torch. With images and
     kernels turned by half a circle, torch's own padding does the same. It has the operators that the face models use.
+
+    `stem` and `rest` are its two halves. The first has few layers and large pictures, so it suits smaller batches.
     """
 
     def __init__(self, content: bytes) -> None:
@@ -32,6 +36,7 @@ class TFLiteNetwork(nn.Module):
 
         self.layers = nn.ModuleList()
         steps: dict[int, tuple[Callable[..., Tensor], list[int]]] = {}
+        sums = []
         for operator in map(graph.Operators, range(graph.OperatorsLength())):
             name = tflite.opcode2name(model.OperatorCodes(operator.OpcodeIndex()).BuiltinCode())
             inputs, output = operator.InputsAsNumpy().tolist(), operator.Outputs(0)
@@ -42,7 +47,10 @@ class TFLiteNetwork(nn.Module):
                 assert isinstance(layer, _Pointwise)
                 if steps[shortcut][0] is _pad_channels:
                     (shortcut,) = steps.pop(shortcut)[1]
+                if isinstance(depthwise := steps[branch][0], nn.Conv2d):
+                    layer.pass_bias_to(depthwise)
                 steps[output] = layer, [branch, shortcut]
+                sums.append(output)
             else:
                 shapes = [graph.Tensors(index).ShapeAsNumpy().tolist() for index in (inputs[0], output)]
                 weights = [constants[index] for index in inputs if index in constants]
@@ -55,31 +63,60 @@ class TFLiteNetwork(nn.Module):
                 steps[output] = step, [index for index in inputs if index not in constants]
         self.steps, self.input, self.outputs = steps, graph.Inputs(0), graph.OutputsAsNumpy().tolist()
         self.last_use = {index: output for output, (_, inputs) in steps.items() for index in inputs}
+        self.middle = next(index for index in sums if graph.Tensors(index).ShapeAsNumpy().prod() < _STEM_VALUES)
         self.requires_grad_(False)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        values = {self.input: images.contiguous(memory_format=torch.channels_last)}
+        return self.rest(self.stem(images))
+
+    def stem(self, images: Tensor) -> Tensor:
+        return self._run(self.input, images.contiguous(memory_format=torch.channels_last), [self.middle])[0]
+
+    def rest(self, middle: Tensor) -> list[Tensor]:
+        return self._run(self.middle, middle, self.outputs)
+
+    def _run(self, start: int, given: Tensor, wanted: list[int]) -> list[Tensor]:
+        values = {start: given}
         for output, (step, inputs) in self.steps.items():
-            values[output] = step(*(values.pop(i) if self.last_use[i] == output else values[i] for i in inputs))
-        return [values[index] for index in self.outputs]
+            if inputs[0] in values and inputs[0] not in wanted:
+                values[output] = step(*(values.pop(i) if self.last_use[i] == output else values[i] for i in inputs))
+        return [values[index] for index in wanted]
 
 
 class _Pointwise(nn.Module):
-    """A 1x1 convolution as one matrix product. Nothing else reads a shortcut afterwards, so the sum replaces it."""
+    """A convolution of one pixel as one matrix product. Nothing reads a shortcut afterwards, so the sum replaces it."""
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(weight.flatten(1).T.contiguous()), nn.Parameter(bias)
+        self.weight = nn.Parameter(weight.flatten(1).T.contiguous())
+        self.bias: Tensor | None = nn.Parameter(bias)
+
+    def pass_bias_to(self, previous: nn.Conv2d) -> None:
+        """Where the weights can be inverted, the layer before adds the bias, which costs it nothing."""
+        assert self.bias is not None and previous.bias is not None
+        if len(self.weight) == len(self.bias):
+            shift = torch.linalg.solve_ex(self.weight.data.double().T, self.bias.data.double()).result
+            if shift.abs().max() < 100:  # a larger one would cost precision
+                previous.bias.data += shift
+                self.bias = None
 
     def forward(self, values: Tensor, shortcut: Tensor | None = None) -> Tensor:
         rows = _pixels(values)
-        if shortcut is not None and shortcut.shape[1] == len(self.bias):
-            result = _pixels(shortcut).add_(self.bias).addmm_(rows, self.weight)
+        if self.bias is None:
+            assert shortcut is not None
+            result = _pixels(shortcut).addmm_(rows, self.weight)
         else:
             result = torch.addmm(self.bias, rows, self.weight)
             if shortcut is not None:
                 result[:, : shortcut.shape[1]].add_(_pixels(shortcut))
         return result.view(len(values), *values.shape[2:], -1).permute(0, 3, 1, 2)
+
+
+class _Dense(_Pointwise):
+    """A convolution that covers the whole picture."""
+
+    def forward(self, values: Tensor, shortcut: Tensor | None = None) -> Tensor:
+        return super().forward(_pixels(values).view(len(values), -1, 1, 1))
 
 
 def _translate(
@@ -89,6 +126,8 @@ def _translate(
     match name:
         case "CONV_2D" if weights[0].shape[1] == options.StrideW() == 1:
             return _Pointwise(*weights)
+        case "CONV_2D" if list(weights[0].shape[1:]) == before[1:] and after[1] == 1:
+            return _Dense(weights[0].flip(1, 2), weights[1])
         case "CONV_2D":
             return _convolution(weights[0].permute(0, 3, 1, 2), weights[1], options.StrideW(), before, after)
         case "DEPTHWISE_CONV_2D":

@@ -17,6 +17,8 @@ _LOST_BEYOND = 0.25
 class FaceTracker(nn.Module):
     """Cropping each frame from the one before cannot be batched, so crops are seeded from key frames instead."""
 
+    revision = 2  # raise it when the points change, so that stored features of tracked rows are not served
+
     def __init__(self, detector_weights: bytes, mesh_weights: bytes) -> None:
         super().__init__()
         self.detector, self.mesh = FaceDetector(detector_weights), FaceMesh(mesh_weights)
@@ -28,18 +30,22 @@ class FaceTracker(nn.Module):
         """Points for every frame, NaN where the person is not seen, and the memory with which to continue each clip."""
         clips = Ragged(frames.luma, lengths)
         is_key = clips.steps() % KEY_INTERVAL == 0
-        faces = Ragged(self._faces(frames, is_key.nonzero()[:, 0]), (lengths + KEY_INTERVAL - 1) // KEY_INTERVAL)
+        keys, key_of = is_key.nonzero()[:, 0], is_key.cumsum(0) - 1
+        faces = Ragged(self._faces(frames, keys), (lengths + KEY_INTERVAL - 1) // KEY_INTERVAL)
         seeds, memory = follow(faces, memory)
-        boxes = seeds[is_key.cumsum(0) - 1]
-        points = boxes.new_full((len(boxes), 468, 3), torch.nan)
-        pending = (~boxes[:, 0].isnan()).nonzero()[:, 0]
+        seeded = ~seeds[:, 0].isnan()
+        boxes, pending = seeds[key_of], seeded[key_of].nonzero()[:, 0]
+        shared = keys.new_full((len(keys), KEY_INTERVAL), -1)
+        shared[key_of[pending], pending - keys[key_of[pending]]] = pending
+        points, crops = boxes.new_full((len(boxes), 468, 3), torch.nan), (shared[seeded], seeds[seeded])
         for _ in range(3):
-            points[pending] = self.mesh(frames, pending, boxes[pending])
+            points[pending] = self.mesh(frames, *crops)
             wanted = box_around(points[pending])
             drift = _distance(wanted, boxes[pending]) + (wanted[:, 3] - boxes[pending, 3]).sin().abs() / 2
             boxes[pending], lost = wanted, pending[drift > _LOST_BEYOND]
             if not len(pending := pending[drift > _RECROP_BEYOND]):
                 break
+            crops = pending, boxes[pending]
         points[lost] = torch.nan
         return points, memory
 

@@ -3,6 +3,8 @@
 In memory a map holds all its x before its y, since arithmetic along an axis of two is not vectorised.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
@@ -70,22 +72,26 @@ def sample(
     images: Shaped[Tensor, "frame channel rows columns"],
     maps: Float[Tensor, "frame height width 2"],
     step: Float[Tensor, " frame"],
-    index: Int[Tensor, " frame"] | None = None,
+    index: Int[Tensor, "frame ..."] | None = None,
 ) -> Float[Tensor, "frame channel height width"]:
     """Sample bilinearly, repeating the border. `step` is the distance between samples, in source pixels.
 
     Where it is two or more, the image is first averaged over blocks of a power of two, so fine texture cannot alias.
-    With `index`, map `k` reads `images[index[k]]`.
+    With `index`, map `k` reads `images[index[k]]`. Where that is several images, their channels follow each other.
     """
     levels = step.log2().floor().nan_to_num(0).clamp(0, max(min(images.shape[2:]).bit_length() - 2, 0)).long()
     present = levels.unique().tolist()
     if len(present) == 1:
         return _sample_at(present[0], images, maps, index)
-    result = maps.new_empty(len(maps), images.shape[1], *maps.shape[1:3])
+    result = maps.new_empty(len(maps), _channels(images, index), *maps.shape[1:3])
     for level in present:
         chosen = (levels == level).nonzero()[:, 0]
         result[chosen] = _sample_at(level, images, maps[chosen], chosen if index is None else index[chosen])
     return result
+
+
+def _channels(images: Tensor, index: Tensor | None) -> int:
+    return images.shape[1] * (1 if index is None else math.prod(index.shape[1:]))
 
 
 def _sample_at(level: int, images: Tensor, maps: Tensor, index: Tensor | None) -> Tensor:
@@ -95,13 +101,15 @@ def _sample_at(level: int, images: Tensor, maps: Tensor, index: Tensor | None) -
     """
     block, planes = 1 << level, maps.permute(0, 3, 1, 2).nan_to_num(0)
     height, width = (side // block for side in images.shape[2:])
-    reached = source = maps.new_empty(len(maps), images.shape[1], height, width)
+    reached = source = maps.new_empty(len(maps), _channels(images, index), height, width)
     reach = torch.stack([planes.amin((2, 3)).amin(0), planes.amax((2, 3)).amax(0)], 1) / block
     for dim, (low, high) in zip((3, 2), reach.tolist(), strict=True):
         first = int(max(min(low - 2, source.shape[dim] - 2), 0))
         count = int(min(max(high + 3, 2), source.shape[dim])) - first
         images, reached = images.narrow(dim, first * block, count * block), reached.narrow(dim, first, count)
-    reached.copy_(halved(images if index is None else images.index_select(0, index), level))
+    if index is not None:
+        images = images.index_select(0, index.flatten()).view(*reached.shape[:2], *images.shape[2:])
+    reached.copy_(halved(images, level))
     scale = maps.new_tensor([2 / (width * block), 2 / (height * block)])[:, None, None]
     grid = planes.mul_(scale).add_(scale / 2 - 1).permute(0, 2, 3, 1)
     return F.grid_sample(source, grid, padding_mode="border", align_corners=False)
