@@ -1,6 +1,8 @@
 """The `accent-torch` command. Each command imports only what it needs, since torch and Lightning take seconds."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import sys
@@ -16,6 +18,9 @@ from accent_torch.errors import InputError
 def main(arguments: Sequence[str] | None = None) -> int:
     # Idle OpenMP threads spin for milliseconds by default, which starves the decoders and any other job on the cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # The collector would walk torch's million objects many times during the imports, and again on the way out.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a label that the terminal cannot show must not end the job
     try:
@@ -44,9 +49,9 @@ def _dispatch(arguments: list[str]) -> int:
     if not options or {"-h", "--help"} & set(options):
         print(usage.command_help(command))
         return 0 if options else 2
-    if command == "predict" and import_module("accent_torch.commands.predict").predict_alone(options):
-        return 0
     options = ["--help" if option == "--help-all" else option for option in _with_recipe_paths(options)]
+    if command in ("predict", "extract") and getattr(import_module("accent_torch.commands.alone"), command)(options):
+        return 0
 
     from accent_torch.training.command_line import run_command
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from accent_torch.classifier import Classifier, Model, Outcome
 from accent_torch.data.manifest import Row
-from accent_torch.errors import Failure
+from accent_torch.errors import Failure, InputError
 from accent_torch.estimators.calibration import best_weights, smoothed
+from accent_torch.frontends import Aligner, FrontEnd
+from accent_torch.heads import Head
 from accent_torch.workspace import Extracted, Workspace
 
 
@@ -63,3 +65,17 @@ def _either(sound: Any, lips: Any) -> Any:
     if not isinstance(lips, Failure) or lips == sound:
         return lips
     return Failure(f"{sound.reason}, and {lips.reason}", "; ".join(filter(None, [sound.detail, lips.detail])))
+
+
+def assemble(
+    frontend: FrontEnd,
+    head: Head,
+    aligner: Aligner | None = None,
+    lips_frontend: FrontEnd | None = None,
+    lips_head: Head | None = None,
+) -> Model:
+    """The model of a recipe, not yet fitted."""
+    if (lips_frontend is None) != (lips_head is None):
+        raise InputError("lips_frontend and lips_head go together.")
+    first = Classifier(frontend, head, aligner)
+    return Fusion(first, Classifier(lips_frontend, lips_head)) if lips_frontend and lips_head else first

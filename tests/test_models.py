@@ -18,6 +18,7 @@ from accent_torch.frontends import MouthFeatures, SegmentFeatures, SpeechFrames
 from accent_torch.heads import PhoneLDA, PhoneRecognisers, VisualWords
 from accent_torch.workspace import Workspace
 
+ALONE = "import sys; from accent_torch.cli import main; assert not main(); assert 'lightning' not in sys.modules"
 PAPERS = [
     lambda: Classifier(SegmentFeatures(), PhoneLDA()),
     lambda: Classifier(MouthFeatures(), VisualWords(sizes=[16])),
@@ -108,8 +109,20 @@ def test_predict_needs_no_lightning_and_agrees_with_the_trainer(fitted, corpus, 
         "ckpt_path": tmp_path / "model.ckpt",
         "data_manifest": write_records(tmp_path / "m.csv", records(corpus)[:2]),
     }
-    script = "import sys; from accent_torch.cli import main; assert not main(); assert 'lightning' not in sys.modules"
-    subprocess.run([sys.executable, "-c", script, *arguments("predict", out=tmp_path / "a.csv", **options)], check=True)
+    subprocess.run([sys.executable, "-c", ALONE, *arguments("predict", out=tmp_path / "a.csv", **options)], check=True)
     assert run("predict", out=tmp_path / "b.csv", trainer_devices=1, **options) == 0
     assert read_csv(tmp_path / "a.csv") == read_csv(tmp_path / "b.csv")
     assert not torch.distributed.is_initialized()
+
+
+def test_extract_needs_no_lightning_and_fills_the_store_that_the_trainer_does(corpus, tmp_path):
+    listed = [*records(corpus)[:2], {"path": "gone.mp4"}]
+    options = {"config": "visual-paper", "data_manifest": write_records(tmp_path / "m.csv", listed)}
+    options |= {"model_frontend_outputs": "[roi]", "data_num_workers": 1}
+    subprocess.run([sys.executable, "-c", ALONE, *arguments("extract", out=tmp_path / "a", **options)], check=True)
+    assert run("extract", out=tmp_path / "b", trainer_devices=1, **options) == 0
+    (first,), (second,) = ((tmp_path / name).glob("*/failed.csv") for name in "ab")
+    assert first.parent.name == second.parent.name
+    assert read_csv(first) == read_csv(second) != []
+    for found, expected in zip(*(accent_torch.open_store(tmp_path / name) for name in "ab"), strict=True):
+        assert found["roi"].equal(expected["roi"])

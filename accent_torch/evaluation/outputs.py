@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from accent_torch.data.files import write_csv
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, InputError
 from accent_torch.evaluation.results import summarise
@@ -31,6 +32,19 @@ def predictions_file(out: str, manifest: str | None) -> Path:
                 raise InputError(f"{path} exists and does not hold predictions. Give --out another name.")
     output_folder(path.parent, manifest, path.name)
     return path
+
+
+def store_to_fill(out: str | None, store: str | None) -> Path:
+    if out and store and Path(out).resolve() != Path(store).resolve():
+        raise InputError("--out and --data.store name different stores. Give one of them.")
+    if not (named := out or store):
+        raise InputError("Give --out STORE.")
+    return output_folder(named, None)
+
+
+def write_failures(folder: Path, outcomes: Sequence[tuple[Row, object]]) -> None:
+    failed = ([row.id, row.path, r.reason, r.detail] for row, r in outcomes if isinstance(r, Failure))
+    write_csv(folder / "failed.csv", ["id", "path", "reason", "detail"], failed)
 
 
 def scratch_store(near: Path) -> tempfile.TemporaryDirectory[str]:

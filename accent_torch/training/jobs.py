@@ -8,12 +8,12 @@ from lightning.pytorch import Trainer
 
 from accent_torch import alignment
 from accent_torch.checkpoint import read_aligner, read_checkpoint, refuse_unless_resumable, write_checkpoint
-from accent_torch.data.files import write_csv, write_file
+from accent_torch.data.files import write_file
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, InputError
 from accent_torch.evaluation import splits
 from accent_torch.evaluation.aligned import TABLE, refuse_to_overwrite, textgrid_names, unknown_words, write_alignments
-from accent_torch.evaluation.outputs import close, output_folder, predictions_file
+from accent_torch.evaluation.outputs import close, output_folder, predictions_file, store_to_fill, write_failures
 from accent_torch.evaluation.results import write_predictions
 from accent_torch.training.corpus import Corpus
 from accent_torch.training.module import AccentModule
@@ -94,18 +94,14 @@ class Jobs:
         Args:
             out: The store's folder.
         """
-        if out and self.corpus.store and Path(out).resolve() != Path(self.corpus.store).resolve():
-            raise InputError("--out and --data.store name different stores. Give one of them.")
-        if not (store := out or self.corpus.store):
-            raise InputError("Give --out STORE.")
-        rows, self.corpus.store = self.corpus.read(), store
+        rows, store = self.corpus.read(), store_to_fill(out, self.corpus.store)
+        self.corpus.store = str(store)
         self.module.prepare = lambda workspace: [self.module.classifier.extract(workspace, rows, range(len(rows)))]
-        with self.corpus.job(rows, [], self._folder(store)):
+        with self.corpus.job(rows, [], store):
             extracted = self._only_prepare()
-        outcomes, folder = extracted.outcomes(), Path(store) / extracted.store.folder.name
+        outcomes, folder = extracted.outcomes(), store / extracted.store.folder.name
         if self.trainer.is_global_zero:
-            failed = ([row.id, row.path, r.reason, r.detail] for row, r in outcomes if isinstance(r, Failure))
-            write_csv(folder / "failed.csv", ["id", "path", "reason", "detail"], failed)
+            write_failures(folder, outcomes)
         self._close("Extracted", outcomes, folder)
 
     def align(self, out: str, ckpt_path: str | None = None, media: Sequence[str] = ()) -> None:

@@ -8,12 +8,12 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 
-from accent_torch.classifier import Classifier, Model
+from accent_torch.classifier import Model
 from accent_torch.errors import InputError
 from accent_torch.evaluation.results import Prediction, summarise
 from accent_torch.evaluation.splits import duplicate_problems, refuse
 from accent_torch.frontends import Aligner, FrontEnd
-from accent_torch.fusion import Fusion
+from accent_torch.fusion import assemble
 from accent_torch.heads import Head
 from accent_torch.training.corpus import Corpus, gather
 from accent_torch.training.tuning import FineTuning, fold_trainer, refuse_if_untunable
@@ -50,11 +50,10 @@ class AccentModule(LightningModule):
         super().__init__()
         self.aligner = aligner or Aligner()
         self.recipe: Model | None = None
-        if (lips_frontend is None) != (lips_head is None) or learning_rate <= 0:
-            raise InputError("lips_frontend and lips_head go together, and learning_rate is positive.")
+        if learning_rate <= 0:
+            raise InputError("learning_rate must be positive.")
         if frontend is not None and head is not None:
-            first = Classifier(frontend, head, self.aligner)
-            self.recipe = Fusion(first, Classifier(lips_frontend, lips_head)) if lips_frontend and lips_head else first
+            self.recipe = assemble(frontend, head, self.aligner, lips_frontend, lips_head)
         self.learning_rate = learning_rate
         self.anchor = nn.Parameter(torch.zeros(()))  # DDP refuses a module that has nothing to train
         # What `setup` runs. Fold k works on its result k, counting round.
