@@ -5,16 +5,22 @@ A large problem is solved a working set at a time, so that a step's cost does no
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from accent_torch.ops.chunks import joined
+from accent_torch.ops.chunks import in_chunks, joined
 
-_CHECK_EVERY = 16  # steps between looks at which problems have finished; each look waits for the GPU
+_STEPS = 32  # between looks at which problems have finished; each look waits for the GPU
+_OVERSHOOT = 1.25  # going past each pair's optimum takes a quarter fewer steps on the hard problems
 _WORKING_SET = 256
+_LOOKS_PER_SET = 3
+_MOST_BY_PAIRS = 1024
+_KERNEL_BYTES = 256 << 20
 _CHUNK = 1 << 16
 _BARRED = -1e30
 
@@ -24,6 +30,16 @@ class Dual(NamedTuple):
     bias: Float[Tensor, " problem"]
     converged: Bool[Tensor, " problem"]
     steps: int
+
+
+class _Problems(NamedTuple):
+    """The solver's state. A pair's curvature is the objective's second derivative along it: 2 - 2 * kernel."""
+
+    curvatures: Float[Tensor, "kernel point point"]
+    kernels: Int[Tensor, " problem"]
+    rooms: Float[Tensor, "2 problem point"]  # how far each coefficient may still rise and fall
+    residuals: Float[Tensor, "problem point"]  # label minus decision value
+    limits: Float[Tensor, " problem"]  # of the gap
 
 
 def solve_dual(
@@ -36,18 +52,36 @@ def solve_dual(
 ) -> Dual:
     """Solve each problem on the kernel `exp(-gamma * distances[task])`, where the distances are squared.
 
-    `bounds` is each point's cost times its label (+1 or -1); a zero leaves the point out. Kernel rows are computed
-    as needed, so a whole grid of costs and widths shares one matrix of distances.
+    `bounds` is each point's cost times its label (+1 or -1); a zero leaves the point out. Problems of one task and
+    gamma share a kernel. Kernels take turns in 256 MB (4 GB on a GPU), or up to twice the memory of the distances.
     """
-    # How far each coefficient may still rise and fall, and label minus decision value.
-    room, residual = torch.stack([bounds, -bounds]).clamp(min=0), bounds.sign()
-    solve = _by_pairs if bounds.shape[1] <= 8 * _WORKING_SET else _by_working_sets
-    limits = torch.full_like(bounds[:, 0], tolerance)
+    room, residual, points = torch.stack([bounds, -bounds]).clamp(min=0), bounds.sign(), bounds.shape[1]
+    kinds, kind_of = torch.stack([tasks.double(), gammas.double()], 1).unique(dim=0, return_inverse=True)
+    by_sets = points > _MOST_BY_PAIRS
+    dtype = torch.float32 if by_sets and tolerance >= 1e-4 else bounds.dtype  # LIBSVM's kernel is single too
+    memory = max(distances.nbytes * (2 if by_sets else 1), _KERNEL_BYTES * (16 if bounds.is_cuda else 1))
+    slots = min(max(1, memory // (points**2 * dtype.itemsize)), len(kinds))
+    held = bounds.new_empty(slots, points, points, dtype=dtype)
+    problems = _Problems(held, torch.zeros_like(tasks), room, residual, torch.full_like(bounds[:, 0], tolerance))
+    advance, stride = (
+        (_by_working_sets(problems), _LOOKS_PER_SET * _STEPS) if by_sets else (_by_pairs(problems), _STEPS)
+    )
+    active, steps, begun = tasks[:0], torch.zeros_like(tasks), 0
     with torch.inference_mode():  # a step is two dozen tiny operations, so their overhead counts
-        steps = solve(distances, tasks, -gammas[:, None] / math.log(2), room, residual, limits, max_steps)
+        while len(active) or begun < len(kinds):
+            if begun < len(kinds):
+                free = (problems.kernels[active].bincount(minlength=slots) == 0).nonzero()[: len(kinds) - begun, 0]
+                if len(free):
+                    _fill(held, free, distances, *kinds[begun : begun + len(free)].unbind(1))
+                    new = ((kind_of >= begun) & (kind_of < begun + len(free))).nonzero()[:, 0]
+                    problems.kernels[new] = free[kind_of[new] - begun]
+                    active, begun = torch.cat([active, new]), begun + len(free)
+            steps[active] += stride
+            active = advance(active)
+            active = active[steps[active] < max_steps]
     rise, fall = room
     coefficients, bias = torch.where(bounds > 0, fall, -rise), _bias(residual, rise > 0, fall > 0)
-    return Dual(coefficients, bias, _gap(_pulls(room, residual)) < tolerance, steps)
+    return Dual(coefficients, bias, _gap(_pulls(room, residual)) < tolerance, int(steps.max()))
 
 
 def _pulls(room: Float[Tensor, "2 problem point"], residual: Tensor) -> Float[Tensor, "2 problem point"]:
@@ -63,102 +97,107 @@ def _gap(pulls: Float[Tensor, "2 problem point"]) -> Float[Tensor, " problem"]:
     return pulls.amax(2).sum(0)
 
 
-def _by_pairs(
-    distances: Tensor,
-    tasks: Tensor,
-    exponents: Tensor,
-    rooms: Tensor,
-    residuals: Tensor,
-    limits: Tensor,
-    max_steps: int,
-) -> int:
-    """Update `rooms` and `residuals` until each problem's gap is below its limit. Returns the number of steps.
+def _fill(curvatures: Tensor, slots: Tensor, distances: Tensor, tasks: Tensor, gammas: Tensor) -> None:
+    points, least = distances.shape[1], 4 * torch.finfo(curvatures.dtype).eps  # equal points must not divide by zero
 
-    The kernel is `2 ** (exponent * distance)`, which takes half as long as `exp`.
-    """
-    rows, signs = distances.flatten(0, 1), residuals.new_tensor([[[-0.5, 0.5]], [[0.5, -0.5]]])
-    nearly_one = residuals.new_tensor(1 + 4 * torch.finfo(residuals.dtype).eps)
+    def fill(into: Tensor, source: Tensor, exponents: Tensor) -> None:
+        rows = distances.flatten(0, 1).index_select(0, source).to(curvatures.dtype)
+        rows.mul_(exponents[:, None]).exp2_().mul_(-2).add_(2 + least)  # `exp` takes twice as long
+        curvatures.flatten(0, 1).index_copy_(0, into, rows)
+
+    every = torch.arange(points, device=slots.device)
+    into, source = ((first[:, None] * points + every).flatten() for first in (slots, tasks.long()))
+    exponents = (gammas / -math.log(2)).to(curvatures.dtype).repeat_interleave(points)
+    in_chunks(fill, into, source, exponents, size=max(1, 2 * _CHUNK // points))
+
+
+def _by_pairs(problems: _Problems) -> Callable[[Tensor], Tensor]:
+    """A function that takes some steps on the given problems, and returns those that are still unsolved."""
+    curvatures, kernels, rooms, residuals, limits = problems
+    rows, signs, zero = curvatures.flatten(0, 1), rooms.new_tensor([[[-1, 1]], [[1, -1]]]), rooms.new_zeros(())
 
     def advance(active: Tensor) -> Tensor:
-        """Take some steps, and return the problems that are still unsolved."""
-        room, residual, exponent = rooms.index_select(1, active), residuals.index_select(0, active), exponents[active]
-        first_row, barred = tasks[active, None] * distances.shape[1], torch.empty_like(room)
-        (rise, fall), (cannot_rise, cannot_fall) = room, barred
-        for _ in range(_CHECK_EVERY):
-            torch.eq(room, 0, out=barred)
-            top, i = residual.add(cannot_rise, alpha=_BARRED).max(1, keepdim=True)
-            kernel_i = rows.index_select(0, (first_row + i).view(-1)).mul_(exponent).exp2_()
-            gap = (top - residual).add_(cannot_fall, alpha=_BARRED).relu_()
-            twice_newton = gap / (nearly_one - kernel_i)
-            j = gap.mul_(twice_newton).max(1, keepdim=True).indices
-            twice_step = rise.gather(1, i).minimum(fall.gather(1, j))
-            twice_step = twice_step.add_(twice_step).minimum(twice_newton.gather(1, j))
-            kernel_j = rows.index_select(0, (first_row + j).view(-1)).mul_(exponent).exp2_()
-            residual.addcmul_(kernel_j.sub_(kernel_i), twice_step, value=0.5)
-            room.scatter_add_(2, torch.cat([i, j], 1).expand(2, -1, -1), twice_step * signs)
+        room, residual = rooms.index_select(1, active), residuals.index_select(0, active)
+        # Allocations and views would take a quarter of a step's time, so all are made here.
+        first_row, barred = kernels[active, None] * curvatures.shape[1], torch.empty_like(room)
+        (rise, fall), (cannot_rise, cannot_fall), (gap, wanted) = room, barred, torch.empty_like(room)
+        (from_i, from_j), (top, step) = rows.new_empty(room.shape), room.new_empty(2, len(active), 1)
+        i, j = pair = first_row.new_empty(2, len(active), 1)
+        both, row = pair.permute(2, 1, 0).expand(2, -1, -1), torch.empty_like(first_row)
+        flat_row = row.view(-1)
+        for _ in range(_STEPS):
+            torch.eq(room, zero, out=barred)
+            torch.max(torch.add(residual, cannot_rise, alpha=_BARRED, out=gap), 1, True, out=(top, i))
+            torch.add(first_row, i, out=row)
+            torch.index_select(rows, 0, flat_row, out=from_i)
+            torch.sub(top, residual, out=gap).add_(cannot_fall, alpha=_BARRED).relu_()
+            torch.addcdiv(zero, gap, from_i, value=_OVERSHOOT, out=wanted)
+            torch.max(gap.mul_(wanted), 1, True, out=(top, j))
+            torch.add(first_row, j, out=row)
+            torch.index_select(rows, 0, flat_row, out=from_j)
+            torch.minimum(rise.gather(1, i), fall.gather(1, j), out=step).clamp_max_(wanted.gather(1, j))
+            residual.addcmul_(from_i.sub_(from_j), step, value=0.5)
+            room.scatter_add_(2, both, step * signs)
         rooms.index_copy_(1, active, room)
         residuals.index_copy_(0, active, residual)
         return active[_gap(_pulls(room, residual)) >= limits[active]]
 
-    active, steps = torch.arange(len(tasks), device=tasks.device), 0
-    while len(active) and steps < max_steps:
-        active, steps = joined(advance, active, size=max(1, _CHUNK // residuals.shape[1])), steps + _CHECK_EVERY
-    return steps
+    return lambda active: joined(advance, active, size=max(1, _CHUNK // residuals.shape[1]))
 
 
-def _by_working_sets(
-    distances: Tensor,
-    tasks: Tensor,
-    exponents: Tensor,
-    rooms: Tensor,
-    residuals: Tensor,
-    limits: Tensor,
-    max_steps: int,
-) -> int:
-    """As `_by_pairs`. Each round keeps the newer half of the set, and adds the points that pull hardest either way."""
-    if limits.min() >= 1e-4:  # LIBSVM also holds its kernel in single precision
-        distances, exponents = distances.float(), exponents.float()
-    rows, points, half = distances.flatten(0, 1), distances.shape[1], _WORKING_SET // 2
-    active, steps = torch.arange(len(tasks), device=tasks.device), 0
-    kept = active.new_empty(len(tasks), 0)
-    few = max(1, (1 << 13) // points)
+def _by_working_sets(problems: _Problems) -> Callable[[Tensor], Tensor]:
+    """As `_by_pairs`. Each round keeps the newer half of the set, and adds points that pull hardest either way."""
+    curvatures, kernels, rooms, residuals, limits = problems
+    rows, points, half = curvatures.flatten(0, 1), curvatures.shape[1], _WORKING_SET // 2
+    kept, few = torch.arange(half, device=rows.device).repeat(len(kernels), 1), max(1, 2 * _CHUNK // points)
+    among_kept = rows.new_empty(len(kernels), half, half)
+    fresh = torch.ones_like(kernels, dtype=torch.bool)
 
-    def choose(problems: Tensor, chosen: Tensor) -> Tensor:
-        """The next working sets, or -1 for a problem that is solved."""
-        pulls = _pulls(rooms[:, problems], residuals[problems])
-        unsolved, count = _gap(pulls) >= limits[problems], (_WORKING_SET - chosen.shape[1]) // 2
-        for side in pulls:
-            chosen = torch.cat([chosen, side.scatter_(1, chosen, -torch.inf).topk(count, sorted=False).indices], 1)
-        return chosen.where(unsolved[:, None], -1)
+    def between(active: Tensor, some: Tensor, others: Tensor) -> Tensor:
+        index = (kernels[active, None] * points + some)[..., None] * points + others[:, None]
+        return rows.view(-1).index_select(0, index.view(-1)).view_as(index)
 
-    def among(problems: Tensor, chosen: Tensor) -> Tensor:
-        return rows.take((tasks[problems, None] * points + chosen)[..., None] * points + chosen[:, None])
+    def choose(active: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The unsolved problems, their next working sets, and the curvatures within those."""
+        pulls = _pulls(rooms.index_select(1, active), residuals.index_select(0, active))
+        unsolved, chosen = _gap(pulls) >= limits[active], kept[active]
+        for side in pulls:  # `topk` is slow, so it sees only the best of each run of points
+            side.scatter_(1, chosen, -torch.inf)
+            best, index = F.max_pool1d(side, points // (2 * _WORKING_SET), ceil_mode=True, return_indices=True)
+            chosen = torch.cat([chosen, index.gather(1, best.topk(half // 2, sorted=False).indices)], 1)
+        active, chosen = active[unsolved], chosen[unsolved]
+        if len(first := active[fresh[active]]):
+            among_kept[first], fresh[first] = between(first, kept[first], kept[first]), False
+        chosen[:, half:] = chosen[:, half:].sort().values
+        new = between(active, chosen[:, half:], chosen)
+        small = rows.new_empty(len(active), _WORKING_SET, _WORKING_SET)
+        small[:, :half, :half], small[:, :half, half:], small[:, half:] = among_kept[active], new[..., :half].mT, new
+        kept[active], among_kept[active] = chosen[:, half:], new[..., half:]
+        return active, chosen, small
 
-    def effect(problems: Tensor, chosen: Tensor, change: Tensor) -> Tensor:
-        """What the changed coefficients add to every decision value."""
-        order = (change == 0).byte().argsort(stable=True)[:, : int((change != 0).sum(1).max())]
-        index, change = tasks[problems, None] * points + chosen.gather(1, order), change.gather(1, order).to(rows.dtype)
-        total, exponent = residuals.new_zeros(len(problems), points), exponents[problems, None]
-        for part, weights in zip(index.split(32, 1), change.split(32, 1), strict=True):
-            kernel = rows.index_select(0, part.flatten()).view(*part.shape, points).mul_(exponent).exp2_()
-            total += (weights[:, None] @ kernel)[:, 0]
-        return total
+    def apply(active: Tensor, chosen: Tensor, change: Tensor) -> None:
+        """Update every residual. A problem's changes add up to zero, so the curvature's constant drops out."""
+        moved, index = change != 0, kernels[active, None] * points + chosen
+        starts, weights = moved.sum(1).cumsum(0) - moved.sum(1), change[moved].to(rows.dtype)
+        effect = F.embedding_bag(index[moved], rows, starts, mode="sum", per_sample_weights=weights)
+        residuals.index_add_(0, active, effect.to(residuals.dtype), alpha=0.5)
 
-    while steps < max_steps:
-        chosen = joined(choose, active, kept, size=8 * few)
-        active, chosen = active[chosen[:, 0] >= 0], chosen[chosen[:, 0] >= 0]
-        if not len(active):
-            break
-        kept, chosen = chosen[:, half:], chosen.sort().values
-        before, residual = rooms[:, active[:, None], chosen], residuals[active[:, None], chosen]
-        room, own = before.clone(), torch.arange(len(active), device=active.device)
-        # The set's optimum is not the problem's, so it is not worth reaching closely.
-        near = (_gap(_pulls(room, residual)) / 10).maximum(limits[active] / 2)
-        small = joined(among, active, chosen, size=2).to(room.dtype)
-        steps += _by_pairs(small, own, exponents[active].to(room.dtype), room, residual, near, half // 2)
-        rooms[:, active[:, None], chosen] = room
-        residuals[active] -= joined(effect, active, chosen, room[1] - before[1], size=few)
-    return steps
+    def advance(active: Tensor) -> Tensor:
+        active, chosen, small = map(torch.cat, zip(*in_chunks(choose, active, size=few), strict=True))
+        if len(active):
+            before, residual = rooms[:, active[:, None], chosen], residuals[active[:, None], chosen]
+            room, own = before.clone(), torch.arange(len(active), device=active.device)
+            # The set's optimum is not the problem's, so it is not worth reaching closely.
+            near = (_gap(_pulls(room, residual)) / 10).maximum(limits[active] / 2)
+            inner = _by_pairs(_Problems(small, own, room, residual, near))
+            for _ in range(_LOOKS_PER_SET):
+                if not len(own := inner(own)):
+                    break
+            rooms[:, active[:, None], chosen] = room
+            in_chunks(apply, active, chosen, room[1] - before[1], size=few)
+        return active
+
+    return advance
 
 
 def _bias(residual: Tensor, can_rise: Tensor, can_fall: Tensor) -> Tensor:
