@@ -15,6 +15,7 @@ from accent_torch.ops.precision import full_precision
 _POINTS_PER_CENTRE = 128  # of the largest size, in the sample on which starts compete
 _GROWTH = 4
 _MIN_GAIN = 2e-5
+_OVERSHOOT = 1.8
 
 
 class Clustering(NamedTuple):
@@ -35,7 +36,7 @@ def nearest(points: Float[Tensor, "point dim"], vocabularies: Sequence[Tensor]) 
         distances = torch.addmm(half_norms, centres, chunk.T, alpha=-1).split([count * size for count, size in groups])
         return torch.cat([_argmin(part.unflatten(0, group)) for part, group in zip(distances, groups, strict=True)]).T
 
-    return joined(closest, points.detach(), size=max(128, (1 << 18) // len(centres)))
+    return joined(closest, points.detach(), size=max(512, (1 << 19) // len(centres)))
 
 
 def _argmin(distances: Float[Tensor, "vocabulary centre point"]) -> Int[Tensor, "vocabulary point"]:
@@ -79,12 +80,14 @@ def lloyd(
     max_steps: int = 300,
     tolerance: float = 1e-4,
     min_gain: float = 0.0,
+    overshoot: float = 1.0,
 ) -> list[Clustering]:
     """Run Lloyd's algorithm from every (size, dim) set of seeds together. An empty cluster keeps its centre.
 
     A run stops once its centres move, in sum of squares, by less than `tolerance` times the mean feature variance,
     or once moving them takes less than `min_gain` of the points' scatter off the inertia. That share is
     for the largest run, and is less in proportion for smaller ones, whose steps cost less.
+    Until then its centres move `overshoot` times as far as to their means. Below 2, that still lowers the inertia.
     """
     device, sizes = points.device, [len(run) for run in seeds]
     centres = torch.cat(list(seeds))
@@ -122,9 +125,9 @@ def lloyd(
         means = torch.where(counts[:-1, None] > 0, (sums / counts[:, None])[:-1].to(points.dtype), centres)
         moved = (means - centres).square().sum(1)
         shift, gain = (moved.new_zeros(len(sizes)).index_add_(0, runs, part) for part in (moved, moved * counts[:-1]))
-        centres.copy_(means)
         steps[active] += 1
         active = active[((shift > tolerance * scatter / points.numel()) & (gain > worthwhile))[active]]
+        centres.copy_(means.where(~torch.isin(runs, active)[:, None], centres.lerp(means, overshoot)))
         if not len(active):
             break
     reassign(everything)
@@ -150,16 +153,36 @@ def kmeans(
     counts = [len(points)]
     while counts[0] >= 2 * (least := _POINTS_PER_CENTRE * max(*sizes, 256)):
         counts.insert(0, max(counts[0] // _GROWTH, least))
+
+    def seeds(sample: Tensor) -> list[Tensor]:
+        every = plus_plus(sample, max(sizes), starts, seed)
+        return [start[:size] for size in sizes for start in every]
+
+    def winners(runs: list[Clustering]) -> list[Clustering]:
+        return [min(runs[first : first + starts], key=lambda run: run.inertia) for first in range(0, len(runs), starts)]
+
     if len(counts) == 1:
-        centred, min_gain = points - mean, 0.0
+        best = winners(lloyd(centred := points - mean, seeds(centred)))
     else:
         order = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed), device="cpu")
-        centred, min_gain = points.index_select(0, order.to(points.device)).sub_(mean), _MIN_GAIN
-    seeds = plus_plus(centred[: counts[0]], max(sizes), starts, seed)
-    runs = lloyd(centred[: counts[0]], [start[:size] for size in sizes for start in seeds], min_gain=min_gain)
-    if len(counts) > 1:
-        runs = lloyd(centred[: _GROWTH * counts[0]], [run.centres for run in runs], max_steps=0)
-    best = [min(runs[first : first + starts], key=lambda run: run.inertia) for first in range(0, len(runs), starts)]
-    for count in counts[1:]:
-        best = lloyd(centred[:count], [run.centres for run in best], min_gain=min_gain)
+        centred = points.index_select(0, order.to(points.device)).sub_(mean)
+        sample, larger = centred[: counts[0]], centred[: _GROWTH * counts[0]]
+        runs = lloyd(sample, seeds(sample), min_gain=10 * _MIN_GAIN, overshoot=_OVERSHOOT)
+        best = winners(lloyd(larger, [run.centres for run in runs], max_steps=0))
+        best = [run._replace(centres=_without_strays(larger, run)) for run in best]
+        for count in counts[1:]:
+            best = lloyd(centred[:count], [run.centres for run in best], min_gain=_MIN_GAIN, overshoot=_OVERSHOOT)
     return [run._replace(centres=run.centres + mean) for run in best]
+
+
+def _without_strays(points: Float[Tensor, "point dim"], run: Clustering) -> Float[Tensor, "size dim"]:
+    """A centre that settled on an outlier of a small sample never leaves it. Use those to split the largest clusters.
+
+    One stays if losing it would cost over a tenth of the average cluster's inertia.
+    """
+    centres, size = run.centres, len(run.centres)
+    members = nearest(points, [centres])[:, 0].bincount(minlength=size)
+    loss = members * torch.cdist(centres, centres).fill_diagonal_(torch.inf).amin(1).square()
+    strays = ((members <= _GROWTH) & (loss < run.inertia / size / 10)).nonzero()[:, 0]
+    largest = members.argsort(descending=True, stable=True)[: len(strays)]
+    return centres.index_copy(0, strays, centres[largest].lerp(centres[strays], 0.01))

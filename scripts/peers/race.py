@@ -1,5 +1,6 @@
 """Contestants take turns at one piece of work, and their times count only if their results agree."""
 
+import time
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import Any
@@ -28,6 +29,7 @@ def installed(module: str) -> bool:
 
 
 def timed(work: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
+    time.sleep(0.5)  # the last contestant's threads may still be spinning
     start = clock(device)
     result = work()
     return clock(device) - start, result

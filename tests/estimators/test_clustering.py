@@ -4,7 +4,7 @@ import sklearn.cluster
 import sklearn.decomposition
 import torch
 
-from accent_torch.estimators.kmeans import kmeans, lloyd, nearest
+from accent_torch.estimators.kmeans import Clustering, _without_strays, kmeans, lloyd, nearest
 from accent_torch.estimators.pca import PCA
 from accent_torch.estimators.sampling import Reservoir, balanced_sample
 
@@ -64,6 +64,22 @@ def test_the_search_through_samples_ends_on_all_points_and_is_as_good(device):
             torch.cdist(points, run.centres.cpu()).amin(1).square().sum().item(), rel=1e-4
         )
         assert run.inertia < 1.01 * sklearn.cluster.KMeans(size, n_init=3, random_state=0).fit(points.numpy()).inertia_
+
+
+def test_overshooting_gains_more_in_the_same_steps_and_ends_at_the_means(device):
+    points = torch.randn(5000, 12, dtype=torch.float64).to(device)
+    plain, quick = (lloyd(points, points[:80].split(10), max_steps=20, overshoot=factor) for factor in (1, 1.8))
+    assert sum(run.inertia for run in quick) < sum(run.inertia for run in plain)
+    for run in lloyd(points, points[:20].split(10), overshoot=1.8):
+        members = nearest(points, [run.centres])[:, 0]
+        means = torch.stack([points[members == centre].mean(0) for centre in range(10)])
+        torch.testing.assert_close(run.centres, means, atol=0.02, rtol=0)
+
+
+def test_a_stray_centre_splits_the_largest_cluster_unless_its_points_are_very_far(device):
+    points = torch.cat([torch.randn(900, 1), torch.randn(400, 1) + 50, torch.tensor([[-5.0], [900]])]).to(device)
+    kept = Clustering(points.new_tensor([[0], [50], [-8], [900]]), inertia=4000, converged=True, steps=1)
+    assert _without_strays(points, kept)[:, 0].tolist() == pytest.approx([0, 50, -0.08, 900])
 
 
 def test_equally_near_centres_go_to_the_first(device):
