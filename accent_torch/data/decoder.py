@@ -85,6 +85,7 @@ def serve() -> None:
     if sys.platform == "linux":
         import fcntl
 
+        os.nice(5)  # it works ahead, so it should fill the gaps in its consumer's work and not interrupt it
         with suppress(OSError):  # the user's allowance may be spent
             fcntl.fcntl(replies, fcntl.F_SETPIPE_SZ, 1 << 20)  # the usual 64 kB take seven turns for one small frame
     with suppress(EOFError, BrokenPipeError):
