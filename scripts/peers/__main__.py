@@ -28,7 +28,8 @@ def main() -> int:
     add("--points", type=int, default=1_000_000, help="of the vocabulary row (default: %(default)s)")
     add("--clips", type=int, nargs="+", default=[200, 10_000], help="of the svm row (default: %(default)s)")
     add("--predict", nargs=2, action="append", default=[], metavar=("MODEL", "MEDIA"), help="can be repeated")
-    add("--repeats", type=int, default=5, help="timed runs of each contestant; fewer where they are long")
+    add("--repeats", type=int, default=5, help="timed runs of each contestant (default: %(default)s)")
+    add("--seconds", type=float, default=400, help="a race starts no further round after this (default: %(default)s)")
     add("--out", type=Path, help="the JSON file to write")
     options = parser.parse_args()
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # as the command line does

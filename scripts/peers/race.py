@@ -11,7 +11,6 @@ from accent_torch.benchmark.timing import clock, quartiles
 
 OURS = "accent-torch"
 _LONG_SECONDS = 20  # a first run of this length needs no warming up, so it counts
-_ENOUGH_SECONDS = 120
 
 
 class NotMeasured(Exception):
@@ -52,7 +51,7 @@ def race(
             raise Disagreement(f"{work}: the {measure} against {name} is {found:.3g}, and the limit is {limit:g}")
     long = min(first for first, _ in firsts.values()) > _LONG_SECONDS
     seconds = {name: [first] if long else [] for name, (first, _) in firsts.items()}
-    while len(seconds[OURS]) < options.repeats and sum(map(sum, seconds.values())) < _ENOUGH_SECONDS:
+    while len(seconds[OURS]) < options.repeats and sum(map(sum, seconds.values())) < options.seconds:
         for name, run in contestants.items():
             seconds[name].append(timed(run, options.device)[0])
 

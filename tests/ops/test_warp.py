@@ -59,3 +59,11 @@ def test_sampling_repeats_the_border_and_does_not_depend_on_the_rest_of_the_batc
     for image, places, found in zip(images[index[:3], 0].float().cpu(), maps.cpu(), together[:, 0].cpu(), strict=False):
         expected = map_coordinates(image, [places[..., 1], places[..., 0]], order=1, mode="nearest")
         np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+def test_images_that_share_a_map_are_sampled_as_each_alone(device):
+    images = torch.randint(256, (4, 2, 61, 83), dtype=torch.uint8, device=device)
+    maps = box_map(torch.tensor([[10.0, 12, 30, 0.3], [40, 30, 50, 2]], device=device), 16)
+    step, index = maps.new_tensor([1, 3]), torch.tensor([[3, 0, 1], [2, 2, 0]], device=device)
+    alone = torch.cat([sample(images, maps, step, column) for column in index.T], 1)
+    torch.testing.assert_close(sample(images, maps, step, index), alone)
