@@ -72,7 +72,7 @@ def test_subtracting_a_speaker_equals_refitting_without_them():
 
 def test_a_peer_that_disagrees_gets_no_ratio():
     race = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts/peers/race.py")))
-    options = SimpleNamespace(device=torch.device("cpu"), repeats=2)
+    options = SimpleNamespace(device=torch.device("cpu"), repeats=2, seconds=60)
     contestants = {race.OURS: lambda: 1.0, "peer": lambda: 1.5}
     agreed = race.race("work", contestants, ("gap", lambda ours, theirs: theirs - ours, 0.6), options)
     assert (agreed["contestants"]["peer"]["gap"], len(agreed["contestants"]["peer"]["seconds"])) == (0.5, 2)
