@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from accent_torch.errors import Failure, InputError, ItemError
 from accent_torch.frontends import FrontEnd
 
 Result = str | Failure  # a row's key in the store, or why it has none
+_VERSIONS = [version(package) for package in ("accent-torch", "av")]
 
 
 def usable_cores() -> int:
@@ -178,5 +180,6 @@ class Extraction:
 
 
 def _failure_key(row: Row, key: str) -> str:
-    """A failure names its files, so unlike features it is not shared by files of equal content."""
-    return digest_of([key, *(str(row.locate(name)) for name in (row.path, row.alignment, row.landmarks))])
+    """Unlike features, a failure is not shared by files of equal content, which it names, nor outlasts an upgrade."""
+    files = [str(row.locate(name)) for name in (row.path, row.alignment, row.landmarks)]
+    return digest_of([key, files, _VERSIONS])

@@ -21,7 +21,7 @@ def _add_sound(container, samples, rate, codec, start=0.0):
     layout = ["mono", "stereo"][len(samples) - 1]
     stream = container.add_stream(codec, rate, layout=layout)
     if not codec.startswith(("pcm", "flac")):
-        stream.bit_rate = 96_000
+        stream.codec_context.bit_rate = 96_000
     frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
     frame.sample_rate, frame.time_base, frame.pts = rate, Fraction(1, rate), round(start * rate)
     return stream, frame
@@ -52,10 +52,11 @@ def write_video(
     """Pictures are RGB or grey arrays, at 25 a second unless `times` are given."""
     with av.open(str(path), "w", container_options=options or {}) as container:
         stream = container.add_stream(codec, 25, pix_fmt=pix_fmt, time_base=Fraction(1, 1000))
-        stream.height, stream.width = pictures[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = pictures[0].shape[:2]
         stream.codec_context.time_base = Fraction(1, 1000)
         if codec in ("libx264", "libx265"):
-            stream.options = {"crf": str(crf), "preset": "ultrafast", "g": "25", "x265-params": "log-level=none"}
+            quiet = {"x265-params": "log-level=none"} if codec == "libx265" else {}
+            stream.codec_context.options = {"crf": str(crf), "preset": "ultrafast", "g": "25"} | quiet
         if rotation:
             stream.set_display_rotation(rotation)
         if aspect:

@@ -96,6 +96,14 @@ def test_failures_are_recorded_and_retried_on_request(small, decoded):
     assert [row["id"] for row in read_csv(next(small.parent.glob("store/*/failed.csv")))] == ["b"]
 
 
+def test_an_upgrade_retries_failures_and_keeps_features(small, decoded, monkeypatch):
+    Path(records(small)[1]["path"]).write_text("not a video" * 9)
+    extract(small)
+    monkeypatch.setattr("accent_torch.extraction._VERSIONS", ["later"])
+    extract(small)
+    assert sorted(decoded) == ["a", "b", "b", "c"]
+
+
 def test_a_damaged_shard_is_extracted_again_and_a_newer_format_is_refused(small, decoded, capsys):
     extract(small)
     for shard in small.parent.glob("store/*/*.safetensors"):

@@ -17,7 +17,8 @@ from accent_torch.workspace import Workspace
 
 @pytest.fixture(scope="module")
 def options(corpus, store):
-    return {"config": "phonetic", "data_manifest": corpus, "data_store": store, "trainer_accelerator": "cpu"}
+    poor = {"config": "phonetic", "model_head_shrinkage": 0.9}  # the recipe's own leaves this corpus nothing to gain
+    return poor | {"data_manifest": corpus, "data_store": store, "trainer_accelerator": "cpu"}
 
 
 @pytest.fixture(scope="module")
@@ -110,5 +111,5 @@ def test_evaluate_fine_tunes_inside_each_fold_and_hmm_has_nothing_to_tune(option
     metrics = evaluate(tmp_path, trainer_max_epochs=1, folds=3, **options)
     assert [chosen["fine_tuning"]["best_epoch"] in (0, 1) for chosen in metrics["chosen"]] == [True] * 3
     assert metrics["uar"] > 0.85
-    assert run("fit", trainer_max_epochs=1, out=tmp_path, **options | {"config": "hmm"}) == 1
+    assert run("fit", trainer_max_epochs=1, out=tmp_path, config="hmm", data_manifest=options["data_manifest"]) == 1
     assert "nothing to fine-tune" in capsys.readouterr().err

@@ -60,7 +60,7 @@ def _resampled(container: InputContainer, rate: int, start: float, end: float) -
             position += block.samples
 
     stream, repair = audio_stream(container), SlipRepair()
-    may_slip = stream.codec_context and stream.codec_context.name == "pcm_s16le" and stream.channels == 1
+    may_slip = (codec := stream.codec_context) and codec.name == "pcm_s16le" and codec.channels == 1
     for seconds, frame in timed_frames(container, stream, start):
         if seconds > end:
             break
@@ -86,8 +86,8 @@ class Tape:
         """The recording's own sample rate must reach `high_hz`."""
         path = row.locate(row.path)
         with open_media(path) as container:
-            stream = audio_stream(container)
-            self.own_rate = stream.sample_rate if stream.codec_context else 0
+            codec = audio_stream(container).codec_context
+            self.own_rate = codec.sample_rate if codec else 0
             self.declared_seconds = (container.duration or 0) / av.time_base
         if 0 < self.own_rate < 2 * high_hz:
             raise ItemError(

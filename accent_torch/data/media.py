@@ -29,9 +29,7 @@ def open_media(path: Path) -> Iterator[InputContainer]:
         raise ItemError("truncated file", f"{path} is shorter than its header says")
     options = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
     try:
-        container = av.open(
-            f"file:{path}", container_options=options, options={"max_pixels": str(MAX_PIXELS)}, metadata_errors="ignore"
-        )
+        container = av.open(f"file:{path}", container_options=options, options={"max_pixels": str(MAX_PIXELS)})
     except av.FFmpegError as error:
         raise ItemError("not a media file", f"{path} is damaged, or is not audio or video ({error.strerror})") from None
     try:

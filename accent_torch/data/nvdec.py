@@ -106,7 +106,7 @@ class _DeviceFrames(FrameSource):
         return [float(stamp * first.time_base) - start_seconds(self.container) for stamp in sorted(stamps)]
 
     def planes(self, frame: Any) -> tuple[list[Any], tuple[float, float]]:
-        height, width = self.stream.height, self.stream.width
+        height, width = self.stream.codec_context.height, self.stream.codec_context.width
         # NV12 is the luma's rows, then rows in which U and V alternate. The decoder will reuse its memory.
         nv12 = torch.from_dlpack(frame).clone()
         if nv12.shape != (height * 3 // 2, width):

@@ -113,11 +113,11 @@ def read_frames(
     with open_media(path) as container:
         if (stream := video_stream(container)) is None:
             raise ItemError("no video track")
-        if stream.codec_context is not None:
-            if stream.width * stream.height > MAX_PIXELS:
-                raise ItemError("frame too large", f"{stream.width}x{stream.height}; the limit is 8192x8192")
-            stream.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-            stream.codec_context.thread_count = 1  # there is a decoder process for each core
+        if (codec := stream.codec_context) is not None:
+            if codec.width * codec.height > MAX_PIXELS:
+                raise ItemError("frame too large", f"{codec.width}x{codec.height}; the limit is 8192x8192")
+            codec.options = {"max_pixels": str(MAX_PIXELS)}
+            codec.thread_count = 1  # there is a decoder process for each core
         decoded, anchor, last_tick, last_picture = source(path, container, stream), None, -1, None
         for number, (seconds, frame) in enumerate(decoded.frames(0 if numbered else start)):
             if end is not None and seconds >= end - 1e-6:

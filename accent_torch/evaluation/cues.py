@@ -57,7 +57,7 @@ def read_cues(row: Row) -> Iterator[Cues]:
             properties += [f"audio {sound.name}", f"{sound.sample_rate} Hz", sound.layout.name, f"bit rate {octave}"]
             audible = True
         if (video := video_stream(container)) and (picture := video.codec_context):
-            rate = round(video.guessed_rate or 0)
+            rate = round(float(video.guessed_rate or 0))
             properties += [f"video {picture.name}", f"{picture.width}x{picture.height}", f"{rate} frames/s"]
     pauses = _pauses(row) if audible else None
     yield Cues(

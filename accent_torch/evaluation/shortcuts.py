@@ -127,6 +127,13 @@ def check_shortcuts(cues: Extracted, folds: Sequence[Fold], predictions: Iterabl
     return shortcuts
 
 
+def why_none(cues: Extracted) -> str:
+    """The reason for a check that had folds and found nothing to score."""
+    if cues.results and not cues.keys():
+        return f"It could read no recording ({cues.results[0]})."
+    return "It needs scored recordings of two classes."
+
+
 def folds_for_a_fitted_model(cues: Extracted, scored: int, seed: int) -> tuple[Sequence[Fold], str]:
     """A checkpoint does not hold its training data. The first `scored` rows are the scored ones; any others train."""
     rows, training = cues.rows[:scored], [index for index in cues.keys() if index >= scored]  # noqa: SIM118

@@ -15,7 +15,7 @@ from accent_torch.errors import InputError
 from accent_torch.evaluation import splits
 from accent_torch.evaluation.metrics import HEADLINE
 from accent_torch.evaluation.papers import Variant, paper_protocol
-from accent_torch.evaluation.shortcuts import Check, check_shortcuts, folds_for_a_fitted_model
+from accent_torch.evaluation.shortcuts import Check, check_shortcuts, folds_for_a_fitted_model, why_none
 from accent_torch.evaluation.study import Excerpt, Study
 from accent_torch.listening.answers import Answer, read_answers
 from accent_torch.reporting.page import files_folder
@@ -212,7 +212,7 @@ class Scoring(Jobs):
         predictions, check = self.module.collect(), Check([], "It was turned off.")
         if study.cues and self.trainer.is_global_zero:
             found = check_shortcuts(study.cues, fitted[0], predictions)
-            check = Check(found, fitted[1] if found or not fitted[0] else "It needs scored recordings of two classes.")
+            check = Check(found, fitted[1] if found or not fitted[0] else why_none(study.cues))
         findings, choices = study.findings(self.module.observations.values()), list(self.module.choices.values())
         manifest = Path(self.corpus.manifest or "")
         settings = {"seed": global_seed(), "manifest": manifest, "device": self.trainer.strategy.root_device.type}

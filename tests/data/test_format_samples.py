@@ -32,9 +32,10 @@ def described(formats, folder):
 def test_audio(formats):
     for path, what in described(formats, "audio/"):
         seconds = sum(map(len, read_audio(path, 8000))) / 8000
-        assert seconds == pytest.approx(float(re.search(r"duration ([\d.]+) s", what)[1]), abs=0.26), (
-            path
-        )  # less the codec's delay
+        if path.name == "bbb_1ch_8kHz_aac_lc.m4a":  # its iTunSMPB tag counts the samples without delay and padding
+            assert seconds == 0x5DC0 / 8000
+        else:  # less the codec's delay
+            assert seconds == pytest.approx(float(re.search(r"duration ([\d.]+) s", what)[1]), abs=0.26), path
 
 
 def test_video(formats):

@@ -24,6 +24,15 @@ def samples(path, *span):
     return np.concatenate(list(read_audio(path, 8000, *span)))
 
 
+@pytest.mark.parametrize(("name", "codec"), [("a.wav", "pcm_s16le"), ("a.flac", "flac"), ("a.mka", "flac")])
+def test_tags_that_are_not_utf_8_change_nothing(tmp_path, name, codec):
+    clean = write_audio(tmp_path / name, chirp(16000), codec=codec)
+    content = clean.read_bytes()
+    assert b"Lavf" in content  # the encoder's tag
+    (tagged := tmp_path / f"tagged-{name}").write_bytes(content.replace(b"Lavf", "José".encode("cp1252")))
+    np.testing.assert_array_equal(samples(tagged), samples(clean))
+
+
 def counting(count, size=(48, 64)):
     """Pictures whose brightness tells their number."""
     return [np.full(size, 5 * (index % 50), np.uint8) for index in range(count)]

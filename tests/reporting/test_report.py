@@ -102,6 +102,12 @@ def test_a_fitted_models_shortcuts_say_what_they_learnt_from(corpus, store, tmp_
         assert words in Page(tmp_path / "report.html").text
 
 
+def test_a_check_for_shortcuts_that_can_read_nothing_gives_the_cause(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("accent_torch.evaluation.shortcuts.read_cues", float)  # raises in the decoder
+    evaluate(tmp_path, config="phonetic", data_manifest=corpus, folds=2)
+    assert "It could read no recording (unreadable file: TypeError" in Page(tmp_path / "report.html").text
+
+
 def test_the_visual_paper_reads_each_video_once(corpus, tmp_path, monkeypatch):
     passes, extract = [], Extraction.run
 
