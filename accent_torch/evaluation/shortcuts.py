@@ -23,7 +23,8 @@ from accent_torch.frontends import FrontEnd
 from accent_torch.workspace import Extracted, Workspace
 
 CUES = {"duration": "duration", "pauses": "the background noise in the pauses", "format": "the recording format"}
-_RIDGE = 0.05  # of a feature's variance; without it, a feature that never varies within a class would be dropped
+_RIDGE = 0.05  # of a feature's variance within classes, so that one which parts them clearly outweighs the others
+_LEAST_VARIANCE = 0.01  # of its whole variance; without it, a feature that never varies within a class would be dropped
 _MAX_PROPERTIES = 100
 
 
@@ -106,7 +107,7 @@ def _classify(features: Tensor, labels: Tensor, folds: Iterable[Fold], classes: 
         centre, spread = learnt.mean(0), learnt.std(0, correction=0)
         scale = (1 / spread).where(spread > 1e-6, 0)
         moments = Moments.of((learnt - centre) * scale, labels[training], torch.zeros_like(training), classes, 1)
-        ridge = _RIDGE * len(training) * torch.ones_like(centre).diag()
+        ridge = _RIDGE * len(training) * (moments.covariance()[0].diagonal() + _LEAST_VARIANCE).diag()
         posteriors = LDA().solve(replace(moments, scatter=moments.scatter + ridge))((features[scored] - centre) * scale)
         said = posteriors.masked_fill(moments.counts == 0, -torch.inf).argmax(1)
         yield from zip(scored.tolist(), said.tolist(), strict=True)
