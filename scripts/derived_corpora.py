@@ -1,11 +1,13 @@
-"""Write the corpora that docs/accuracy.md derives from a manifest.
+"""Write the corpora that docs/accuracy.md and docs/speed.md derive from a manifest.
 
 clips MANIFEST OUT.csv SECONDS   every whole stretch of that length, as spans
 halves MANIFEST OUT.csv WORD     even speakers' speech before that word to train, and the others' from it on to test
 noise MANIFEST OUT.csv DECIBELS  copies of the videos beside OUT.csv, with white noise that far below each span's sound
+videos MANIFEST OUT.csv COUNT    that many silent 22 s videos beside OUT.csv, each of one speaker's whole videos joined
 """
 
 import sys
+from itertools import cycle, islice
 from pathlib import Path
 
 import av
@@ -56,10 +58,32 @@ def noise(rows, out, decibels):
         yield row._replace(path=str(path))
 
 
+def videos(rows, out, count):
+    def pictures(paths):
+        for path in cycle(paths):
+            with av.open(path) as source:
+                yield from source.decode(video=0)
+
+    speakers = sorted({row.speaker for row in rows})
+    for number in range(int(count)):
+        turn, speaker = divmod(number, len(speakers))
+        own = [row for row in rows if row.speaker == speakers[speaker]]
+        first, path = 3 * turn % len(own), out.absolute().with_name(f"{out.stem}-{number}.mp4")
+        with av.open(str(path), "w") as target:
+            target.metadata["title"] = path.stem  # a store would compute equal files only once
+            video = target.add_stream("libx264", 25, width=640, height=480, bit_rate=1_000_000)
+            for step, frame in enumerate(islice(pictures([row.path for row in own[first:] + own[:first]]), 22 * 25)):
+                scaled = av.VideoFrame.from_ndarray(frame.to_ndarray(width=640, height=480), "yuv420p")
+                scaled.pts = step
+                target.mux(video.encode(scaled))
+            target.mux(video.encode(None))
+        yield own[first]._replace(path=str(path), start=0, end=None, alignment="")
+
+
 if __name__ == "__main__":
     if len(sys.argv) != 5:
         sys.exit(__doc__)
-    derive = {"clips": clips, "halves": halves, "noise": noise}[sys.argv[1]]
+    derive = {"clips": clips, "halves": halves, "noise": noise, "videos": videos}[sys.argv[1]]
     given = [
         row._replace(path=str(row.locate(row.path)), alignment=row.alignment and str(row.locate(row.alignment)))
         for row in read_manifest(Path(sys.argv[2]))
