@@ -4,8 +4,8 @@ Pairs are chosen with second-order information (Fan, Chen and Lin, 2005). The un
 A large problem is solved a working set at a time, so that a step's cost does not grow with the number of points.
 """
 
-import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,10 +19,11 @@ _STEPS = 32  # between looks at which problems have finished; each look waits fo
 _OVERSHOOT = 1.25  # going past each pair's optimum takes a quarter fewer steps on the hard problems
 _WORKING_SET = 256
 _LOOKS_PER_SET = 3
-_MOST_BY_PAIRS = 1024
+_MOST_BY_PAIRS = 2048
 _KERNEL_BYTES = 256 << 20
-_CHUNK = 1 << 16
+_CHUNK = 1 << 17
 _BARRED = -1e30
+_LEAST_CURVATURE = 1e-12  # equal points must not divide by zero
 
 
 class Dual(NamedTuple):
@@ -58,7 +59,7 @@ def solve_dual(
     room, residual, points = torch.stack([bounds, -bounds]).clamp(min=0), bounds.sign(), bounds.shape[1]
     kinds, kind_of = torch.stack([tasks.double(), gammas.double()], 1).unique(dim=0, return_inverse=True)
     by_sets = points > _MOST_BY_PAIRS
-    dtype = torch.float32 if by_sets and tolerance >= 1e-4 else bounds.dtype  # LIBSVM's kernel is single too
+    dtype = torch.float32 if tolerance >= 1e-4 else bounds.dtype  # LIBSVM's kernel is single too
     memory = max(distances.nbytes * (2 if by_sets else 1), _KERNEL_BYTES * (16 if bounds.is_cuda else 1))
     slots = min(max(1, memory // (points**2 * dtype.itemsize)), len(kinds))
     held = bounds.new_empty(slots, points, points, dtype=dtype)
@@ -98,58 +99,76 @@ def _gap(pulls: Float[Tensor, "2 problem point"]) -> Float[Tensor, " problem"]:
 
 
 def _fill(curvatures: Tensor, slots: Tensor, distances: Tensor, tasks: Tensor, gammas: Tensor) -> None:
-    points, least = distances.shape[1], 4 * torch.finfo(curvatures.dtype).eps  # equal points must not divide by zero
+    points = distances.shape[1]
 
     def fill(into: Tensor, source: Tensor, exponents: Tensor) -> None:
         rows = distances.flatten(0, 1).index_select(0, source).to(curvatures.dtype)
-        rows.mul_(exponents[:, None]).exp2_().mul_(-2).add_(2 + least)  # `exp` takes twice as long
+        rows.mul_(exponents[:, None]).expm1_().mul_(-2).clamp_(min=_LEAST_CURVATURE)
         curvatures.flatten(0, 1).index_copy_(0, into, rows)
 
     every = torch.arange(points, device=slots.device)
     into, source = ((first[:, None] * points + every).flatten() for first in (slots, tasks.long()))
-    exponents = (gammas / -math.log(2)).to(curvatures.dtype).repeat_interleave(points)
-    in_chunks(fill, into, source, exponents, size=max(1, 2 * _CHUNK // points))
+    exponents = -gammas.to(curvatures.dtype).repeat_interleave(points)
+    in_chunks(fill, into, source, exponents, size=max(1, _CHUNK // points))
+
+
+def _argmax(values: Float[Tensor, "problem point"], into: Int[Tensor, "problem 1"]) -> Callable[[], object]:
+    """A function that finds each row's largest value. On a CPU only NumPy's is vectorised."""
+    if values.is_cpu:
+        return partial(values.numpy().argmax, 1, into.numpy()[:, 0])
+    return partial(torch.argmax, values, 1, True, out=into)
 
 
 def _by_pairs(problems: _Problems) -> Callable[[Tensor], Tensor]:
-    """A function that takes some steps on the given problems, and returns those that are still unsolved."""
+    """A function that takes some steps on the given problems, and returns those that are still unsolved.
+
+    What a step computes for every point has the curvatures' precision. The coefficients keep their own.
+    """
     curvatures, kernels, rooms, residuals, limits = problems
-    rows, signs, zero = curvatures.flatten(0, 1), rooms.new_tensor([[[-1, 1]], [[1, -1]]]), rooms.new_zeros(())
+    rows, signs, zero = curvatures.flatten(0, 1), rooms.new_tensor([[[-1, 1]], [[1, -1]]]), curvatures.new_zeros(())
 
     def advance(active: Tensor) -> Tensor:
-        room, residual = rooms.index_select(1, active), residuals.index_select(0, active)
+        room, exact = rooms.index_select(1, active), residuals.index_select(0, active)
+        # Only differences count, and rounding harms them least near zero.
+        before = (exact - exact.mean(1, keepdim=True)).to(rows.dtype)
         # Allocations and views would take a quarter of a step's time, so all are made here.
-        first_row, barred = kernels[active, None] * curvatures.shape[1], torch.empty_like(room)
-        (rise, fall), (cannot_rise, cannot_fall), (gap, wanted) = room, barred, torch.empty_like(room)
-        (from_i, from_j), (top, step) = rows.new_empty(room.shape), room.new_empty(2, len(active), 1)
+        residual, first_row = before.clone(), kernels[active, None] * curvatures.shape[1]
+        cannot_rise, cannot_fall = barred = torch.eq(room, zero, out=rows.new_empty(room.shape))
+        gap, wanted, from_i, from_j = rows.new_empty(4, *residual.shape)
+        (top, rounded), step = rows.new_empty(2, len(active), 1), room.new_empty(len(active), 1)
         i, j = pair = first_row.new_empty(2, len(active), 1)
         both, row = pair.permute(2, 1, 0).expand(2, -1, -1), torch.empty_like(first_row)
-        flat_row = row.view(-1)
+        own_room, own_barred = room.new_empty(both.shape), rows.new_empty(both.shape)
+        rise, fall, flat_row = own_room[0, :, :1], own_room[1, :, 1:], row.view(-1)
+        choose_i, choose_j = _argmax(gap, i), _argmax(gap, j)
         for _ in range(_STEPS):
-            torch.eq(room, zero, out=barred)
-            torch.max(torch.add(residual, cannot_rise, alpha=_BARRED, out=gap), 1, True, out=(top, i))
+            torch.add(residual, cannot_rise, alpha=_BARRED, out=gap)
+            choose_i()
             torch.add(first_row, i, out=row)
             torch.index_select(rows, 0, flat_row, out=from_i)
-            torch.sub(top, residual, out=gap).add_(cannot_fall, alpha=_BARRED).relu_()
-            torch.addcdiv(zero, gap, from_i, value=_OVERSHOOT, out=wanted)
-            torch.max(gap.mul_(wanted), 1, True, out=(top, j))
+            torch.sub(torch.gather(gap, 1, i, out=top), residual, out=gap).add_(cannot_fall, alpha=_BARRED).relu_()
+            gap.mul_(torch.addcdiv(zero, gap, from_i, value=_OVERSHOOT, out=wanted))
+            choose_j()
             torch.add(first_row, j, out=row)
             torch.index_select(rows, 0, flat_row, out=from_j)
-            torch.minimum(rise.gather(1, i), fall.gather(1, j), out=step).clamp_max_(wanted.gather(1, j))
-            residual.addcmul_(from_i.sub_(from_j), step, value=0.5)
-            room.scatter_add_(2, both, step * signs)
+            torch.gather(room, 2, both, out=own_room)
+            step.copy_(torch.gather(wanted, 1, j, out=rounded)).clamp_max_(rise).clamp_max_(fall)
+            residual.addcmul_(from_i.sub_(from_j), rounded.copy_(step), value=0.5)
+            room.scatter_(2, both, own_room.addcmul_(step, signs))
+            barred.scatter_(2, both, torch.eq(own_room, zero, out=own_barred))
         rooms.index_copy_(1, active, room)
-        residuals.index_copy_(0, active, residual)
-        return active[_gap(_pulls(room, residual)) >= limits[active]]
+        residuals.index_copy_(0, active, exact.add_(residual - before))
+        return active[_gap(_pulls(room, exact)) >= limits[active]]
 
-    return lambda active: joined(advance, active, size=max(1, _CHUNK // residuals.shape[1]))
+    size = max(1, 2 * _CHUNK // residuals.shape[1])  # below that, threads would mostly wait for the GIL
+    return lambda active: advance(active) if len(active) <= size else joined(advance, active, size=size)
 
 
 def _by_working_sets(problems: _Problems) -> Callable[[Tensor], Tensor]:
     """As `_by_pairs`. Each round keeps the newer half of the set, and adds points that pull hardest either way."""
     curvatures, kernels, rooms, residuals, limits = problems
     rows, points, half = curvatures.flatten(0, 1), curvatures.shape[1], _WORKING_SET // 2
-    kept, few = torch.arange(half, device=rows.device).repeat(len(kernels), 1), max(1, 2 * _CHUNK // points)
+    kept, few = torch.arange(half, device=rows.device).repeat(len(kernels), 1), max(1, _CHUNK // points)
     among_kept = rows.new_empty(len(kernels), half, half)
     fresh = torch.ones_like(kernels, dtype=torch.bool)
 

@@ -40,6 +40,26 @@ def test_the_batched_grid_equals_separate_fits(device):
         np.testing.assert_allclose(grid[view, setting, folds[folds >= 0] == fold], expected, atol=1e-3)
 
 
+@pytest.mark.parametrize(("cost", "gamma"), [(2**15, 2**-15), (2**15, 2**-11), (2**10, 2**-3), (2**-5, 32)])
+def test_single_precision_steps_meet_the_tolerance_on_the_exact_kernel(cost, gamma, device):
+    points, labels = (part.to(device) for part in blobs(100, 2))
+    distances, signs = squared_distances(points, points), 2.0 * labels.double() - 1
+    dual = solve_dual(distances[None], labels.new_zeros(1), cost * signs[None], points.new_tensor([gamma]))
+    alpha = dual.coefficients[0] * signs
+    margins = signs * ((-gamma * distances).exp() @ dual.coefficients[0] + dual.bias)
+    assert dual.converged.all()
+    assert (margins[alpha < cost * (1 - 1e-9)] > 1 - 1.2e-3).all()
+    assert (margins[alpha > 0] < 1 + 1.2e-3).all()
+
+
+def test_the_steps_that_a_gpu_takes_equal_the_cpus(monkeypatch):
+    points, labels = blobs(60, 3)
+    expected = SVM().fit(points, labels, 10, 0.2).coefficients
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "numpy", None)
+    assert SVM().fit(points, labels, 10, 0.2).coefficients.equal(expected)
+
+
 @given(st.integers(0, 999), st.floats(0.01, 100), st.floats(0.01, 10))
 def test_the_optimality_conditions_hold_with_repeated_points(seed, cost, gamma):
     torch.manual_seed(seed)
