@@ -9,6 +9,7 @@ import parselmouth
 import pytest
 import torch
 from parselmouth.praat import call
+from praatio import textgrid
 from support import evaluate, read_csv, records, run, write_audio, write_records
 
 import accent_torch
@@ -144,6 +145,22 @@ def test_timit_boundaries(real_data, tmp_path):
     report = subprocess.check_output([sys.executable, script, tmp_path / "m.csv", tmp_path], text=True)
     assert float(report.split()[1]) <= 16
     assert "; 0 of 80 sentences failed" in report
+
+
+def test_one_long_recording_trains_its_own_aligner(real_data, tmp_path):
+    def words(path, offset=0):
+        tiers = textgrid.openTextgrid(str(path), includeEmptyIntervals=False).tiers
+        return [(w.label, w.start + offset) for w in next(t for t in tiers if "words" in t.name).entries]
+
+    rows, sound, expected = records(real_data / "saa/three-accents.csv")[::45], [], []
+    for row in rows:
+        expected += words(row["alignment"], sum(map(len, sound)) / 16000)
+        sound += read_audio(Path(row["path"]), 16000)
+    path = write_audio(tmp_path / "talk.wav", np.concatenate(sound))
+    joined = {"id": "talk", "path": path, "transcript": " ".join(row["transcript"] for row in rows)}
+    assert run("align", data_manifest=write_records(tmp_path / "m.csv", [joined]), out=tmp_path) == 0
+    found = words(tmp_path / "talk.TextGrid")
+    assert np.mean([any(w == word and abs(s - start) < 0.1 for w, s in found) for word, start in expected]) > 0.75
 
 
 @pytest.mark.parametrize("recogniser", ["openai/whisper-tiny", "facebook/wav2vec2-base-960h"])

@@ -19,6 +19,7 @@ from accent_torch.ragged import Ragged, ranges
 # Frames overlap and share their deltas, so their likelihoods count for less than independent ones would.
 _SEARCH_SCALE, _FLAT_START_SCALE = 0.25, 0.1
 _STRENGTH = 20
+_GUESS_PRECISION = 3.0
 _WINDOW, _WINDOW_WORDS, _LOOKAHEAD = 4500, 260, 500  # a longer recording is searched window by window
 _PHRASE = 800
 _FLUENT = Costs(garbage=math.inf, skip=math.inf, repeat=math.inf)
@@ -105,32 +106,34 @@ class UnitHMM(nn.Module):
         return self
 
     @full_precision()
-    def flat_start(self, utterances: Sequence[Utterance], families: Int[Tensor, " unit"]) -> Self:
-        """Baum-Welch from identical units. Flattened likelihoods keep it from settling on its first guesses.
+    def flat_start(
+        self, utterances: Sequence[Utterance], families: Int[Tensor, " unit"], guesses: Float[Tensor, "unit+1 dim"]
+    ) -> Self:
+        """Baum-Welch from rough `guesses` at each unit's mean, and then the pause's.
 
-        A pass costs frames times words, so once there is a rough model, long utterances are cut into phrases.
+        Flattened likelihoods keep it from settling too soon. A pass costs frames times words, so once there is a rough
+        model, long utterances are cut into phrases.
         """
-        self._baum_welch([_window(utterance) for utterance in utterances], families, 4, fresh=True)
+        means = guesses.repeat_interleave(STATES, 0)[: 1 - STATES, None]
+        self.mixtures.means, self.mixtures.weights = means, torch.ones_like(means[..., 0])
+        self.mixtures.precision = torch.full_like(guesses[0], _GUESS_PRECISION)
+        self._emphasise()
+        self._baum_welch([_window(utterance) for utterance in utterances], families, 4)
         for _ in range(3):
             paths = zip(utterances, self.align(utterances, _FLUENT), strict=True)
             self._baum_welch([phrase for pair in paths for phrase in _phrases(*pair)], families, 4)
         return self
 
-    def _baum_welch(self, utterances: Sequence[Utterance], families: Tensor, steps: int, fresh: bool = False) -> None:
+    def _baum_welch(self, utterances: Sequence[Utterance], families: Tensor, steps: int) -> None:
         states, stay = state_families(families), self_loops(len(families), families.device)
         batches = [[utterances[index] for index in batch] for batch in _batches(utterances, 5)]
         graphs = [word_graphs([Passage(*u[2:]) for u in batch], stay, _FLUENT).graphs for batch in batches]
-        for step in range(steps):
+        for _ in range(steps):
             sums = stay.new_zeros(len(states), utterances[0].frames.shape[1] + 1)
             squares = torch.zeros_like(sums[0, :-1])
             for batch, graph in zip(batches, graphs, strict=True):
                 frames = Ragged.from_list([utterance.frames for utterance in batch])
-                if step or not fresh:
-                    emissions = self.emissions(batch, _FLAT_START_SCALE)
-                else:  # all that is known at first is that pauses are quiet
-                    emissions = frames.with_values(stay.new_zeros(len(frames.values), len(stay)))
-                    emissions.values[:, -2] = torch.cat([utterance.quiet for utterance in batch]).float() - 0.5
-                shares = occupancy(graph, emissions).values[:, :-1]
+                shares = occupancy(graph, self.emissions(batch, _FLAT_START_SCALE)).values[:, :-1]
                 sums += shares.T @ with_ones(frames.values)
                 squares += shares.sum(1) @ frames.values.square()
             self.mixtures.estimate(sums[:, None], squares, states, _STRENGTH)

@@ -17,7 +17,7 @@ from accent_torch.data.store import Arrays
 from accent_torch.errors import Failure, InputError
 from accent_torch.estimators import hmm
 from accent_torch.estimators.topology import STATES
-from accent_torch.frontends.frames import SpeechFrames, hmm_features, phone_families, phone_states
+from accent_torch.frontends.frames import SpeechFrames, hmm_features, phone_families, phone_states, rough_means
 from accent_torch.ops.cepstra import FRAMES_PER_SECOND
 
 COLUMNS = ("phone", "time", "word", "opens_word", "quality")
@@ -42,7 +42,7 @@ class Aligner(Configurable):
             boundaries cannot reveal a recording's bandwidth to a classifier.
     """
 
-    revision = 1
+    revision = 2
     inventory: Tensor  # the sorted codes of the phones
     entries: Tensor  # the user's lexicon, as UTF-8
 
@@ -120,7 +120,7 @@ class Aligner(Configurable):
         if not spoken or sum(len(frames) for frames, _ in labelled) >= _FLAT_START_FRAMES // 2:
             estimate(labelled)
             return
-        self.hmm.flat_start(list(_first(spoken, _FLAT_START_FRAMES)), families)
+        self.hmm.flat_start(list(_first(spoken, _FLAT_START_FRAMES)), families, rough_means(symbols, self.device))
         if sum(len(utterance.frames) for utterance in spoken) >= 2 * _FRAMES_PER_COMPONENT:
             # More voices and more components. Recordings whose transcript does not fit are left out.
             paths = zip(spoken, self.hmm.align(spoken), strict=True)

@@ -36,8 +36,9 @@ def model():
     torch.manual_seed(0)
     corpus = [utterance([9, *words, 9], words)[0] for words in map(text, [3] * 20 + [40])]
     model, families = hmm.UnitHMM(), torch.zeros(8, dtype=torch.long)
+    nothing_known = torch.zeros(9, 12)
     with torch.device("meta"):  # a tensor made without naming its device would fail here, as on a GPU
-        return model.flat_start(corpus, families)
+        return model.flat_start(corpus, families, nothing_known)
 
 
 def test_state_posteriors_match_scikit_learn():
