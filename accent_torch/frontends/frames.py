@@ -103,7 +103,7 @@ def phone_families(symbols: Sequence[str], device: torch.device) -> Tensor:
 
 
 def rough_means(symbols: Sequence[str], device: torch.device) -> Tensor:
-    """A guess at the `hmm_features` of each phone and then of the pause, in any language.
+    """A guess at the `hmm_features` of each phone and then of the pause, from its broad attributes.
 
     From identical phones, training cannot tell how many words a part of a long recording holds, and learns wrong ones.
     """
