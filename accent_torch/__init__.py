@@ -9,23 +9,22 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-    from accent_torch.classifier import Model
-    from accent_torch.data.features import FeatureStore
+    from accent_torch.model.classifier import Model
+    from accent_torch.store.features import FeatureStore
 
 __all__ = ["load", "open_store"]
 
 
 def load(checkpoint: str | Path, device: "str | torch.device | None" = None) -> "Model":
     """Open a checkpoint, on the GPU if there is one unless `device` says otherwise."""
-    import torch
+    from accent_torch.extraction.resources import choose_device
+    from accent_torch.model.checkpoint import read_checkpoint
 
-    from accent_torch.checkpoint import read_checkpoint
-
-    return read_checkpoint(Path(checkpoint)).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return read_checkpoint(Path(checkpoint)).to(device or choose_device())
 
 
 def open_store(path: str | Path, name: str = "") -> "FeatureStore":
     """Open a feature store as a torch `Dataset`. `name` chooses among several sets of features."""
-    from accent_torch.data.features import FeatureStore
+    from accent_torch.store.features import FeatureStore
 
     return FeatureStore(path, name)

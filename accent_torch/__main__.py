@@ -1,3 +1,3 @@
-from accent_torch.cli import main
+from accent_torch.cli.main import main
 
 raise SystemExit(main())

@@ -1,12 +1,16 @@
 """Values and lengths: the one way that a batch of unequal sequences travels."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int, Shaped
 from torch import Tensor
+
+from accent_torch.transfer import join_for_upload, upload
 
 
 @dataclass(frozen=True)
@@ -17,9 +21,20 @@ class Ragged:
     lengths: Int[Tensor, " item"]
 
     @classmethod
+    def of(cls, values: Tensor, sizes: Sequence[int]) -> "Ragged":
+        """From lengths that the host knows, and so need never fetch."""
+        ragged = cls(values, upload(sizes, values.device, torch.long))
+        vars(ragged)["sizes"] = list(sizes)
+        return ragged
+
+    @classmethod
     def from_list(cls, sequences: Sequence[Tensor]) -> "Ragged":
-        values = torch.cat(list(sequences))
-        return cls(values, torch.tensor([len(sequence) for sequence in sequences], device=values.device))
+        return cls.of(torch.cat(list(sequences)), [len(sequence) for sequence in sequences])
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[np.ndarray], device: torch.device | str = "cpu") -> "Ragged":
+        values = upload(join_for_upload(arrays, torch.device(device)), device)
+        return cls.of(values, [len(array) for array in arrays])
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -29,13 +44,20 @@ class Ragged:
         return self.values.device
 
     def to(self, device: torch.device | str) -> "Ragged":
-        return Ragged(self.values.to(device), self.lengths.to(device))
+        return Ragged.of(upload(self.values, device), self.sizes)
 
     def unbind(self) -> tuple[Tensor, ...]:
-        return self.values.split(self.lengths.tolist())
+        return self.values.split(self.sizes)
 
     def with_values(self, values: Tensor) -> "Ragged":
-        return Ragged(values, self.lengths)
+        """Other values for the same rows."""
+        vars(other := copy(self))["values"] = values
+        return other
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The lengths, on the host."""
+        return self.lengths.tolist()
 
     @cached_property
     def starts(self) -> Int[Tensor, " item"]:
@@ -61,7 +83,7 @@ class Ragged:
         return first, first + self.lengths[self.owners] - 1
 
     def select(self, keep: Bool[Tensor, " row"]) -> "Ragged":
-        return Ragged(self.values[keep], torch.bincount(self.owners[keep], minlength=len(self)))
+        return Ragged(self.values[keep], torch.zeros_like(self.lengths).index_add_(0, self.owners, keep.long()))
 
     def take(self, items: Tensor) -> "Ragged":
         """Some of the sequences, by a mask or by their indices."""
@@ -89,13 +111,16 @@ class Ragged:
         return self.with_values((totals - before).to(self.values.dtype))
 
     def padded(self, fill: float = 0) -> Shaped[Tensor, "item step ..."]:
-        longest = int(self.lengths.max()) if len(self) else 0
-        padded = self.values.new_full((len(self), longest, *self.values.shape[1:]), fill)
+        padded = self.values.new_full((len(self), max(self.sizes, default=0), *self.values.shape[1:]), fill)
         padded[self.owners, self.steps()] = self.values
         return padded
 
 
-def ranges(starts: Int[Tensor, " item"], lengths: Int[Tensor, " item"]) -> Ragged:
-    """`arange(start, start + length)` for every item."""
-    shift = torch.repeat_interleave(starts - (lengths.cumsum(0) - lengths), lengths)
-    return Ragged(shift + torch.arange(len(shift), device=starts.device), lengths)
+Batch = dict[str, Ragged]  # the columns of some recordings
+
+
+def ranges(starts: Int[Tensor, " item"], lengths: Int[Tensor, " item"], total: int | None = None) -> Ragged:
+    """`arange(start, start + length)` for every item. Given the `total` of the lengths, it does not wait for a GPU."""
+    total = int(lengths.sum()) if total is None else total
+    shift = torch.repeat_interleave(starts - (lengths.cumsum(0) - lengths), lengths, output_size=total)
+    return Ragged(shift + torch.arange(total, device=starts.device), lengths)

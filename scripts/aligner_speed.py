@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import pocketsphinx
 
-from accent_torch.data.audio import read_audio
 from accent_torch.data.manifest import read_manifest
+from accent_torch.media.audio import read_audio
 
 decoders: list[pocketsphinx.Decoder] = []
 
@@ -54,8 +54,9 @@ def timed(name: str, seconds: float, work: Callable[[], list[list[float]]]) -> t
 def main(manifest: Path, checkpoint: Path) -> None:
     import torch  # not at the top, since the peer's processes import this file
 
-    from accent_torch.checkpoint import read_aligner
-    from accent_torch.extraction import usable_cores
+    from accent_torch.extraction.resources import usable_cores
+    from accent_torch.model.checkpoint import read_aligner
+    from accent_torch.ragged import Ragged
 
     aligner = read_aligner(checkpoint).to("cuda" if torch.cuda.is_available() else "cpu")
     rows = read_manifest(manifest)
@@ -68,8 +69,8 @@ def main(manifest: Path, checkpoint: Path) -> None:
 
     @torch.no_grad()
     def ours() -> list[list[float]]:
-        cepstra = aligner.frames.cepstra(aligner.frames.ragged(audio[aligner.frames.sample_rate]))
-        found = aligner({"cepstra": cepstra}, words)
+        cepstra = aligner.frames.cepstra(Ragged.from_arrays(audio[aligner.frames.sample_rate], aligner.device))
+        found = aligner(cepstra, words)
         return [r["time"][r["opens_word"] & (r["word"] >= 0), 0].tolist() if isinstance(r, dict) else [] for r in found]
 
     print(f"{len(rows)} recordings, {seconds:.0f} s, {usable_cores()} cores, {aligner.device}")

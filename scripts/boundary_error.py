@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from accent_torch.data.alignments import Interval, as_phones, read_intervals
+from accent_torch.alignment.outputs import textgrid_names
 from accent_torch.data.manifest import read_manifest
-from accent_torch.evaluation.aligned import textgrid_names
+from accent_torch.formats.alignments import Interval, as_phones, read_intervals
 
 FOLDS = {"AX": "AH", "AXR": "ER", "IX": "IH", "UX": "UW", "EL": "L", "EM": "M", "EN": "N", "ENG": "NG", "NX": "N"}
 FOLDS |= {"HV": "HH", "DX": "T", "Q": ""}

@@ -14,11 +14,11 @@ import av
 import numpy as np
 from praatio import textgrid
 
-from accent_torch.data.audio import read_audio
-from accent_torch.data.files import write_csv
 from accent_torch.data.manifest import read_manifest
-from accent_torch.evaluation.cues import span_seconds
-from accent_torch.evaluation.splits import deal
+from accent_torch.data.splits import deal
+from accent_torch.formats.files import write_csv
+from accent_torch.media.audio import read_audio
+from accent_torch.media.cues import span_seconds
 
 RATE = 16_000
 

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,17 @@ settings.register_profile("quick", max_examples=30, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
-@pytest.fixture(params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+GPUS = ["standin"] if "standin" in sys.modules else ["cuda"] if torch.cuda.is_available() else []
+
+
+def pytest_ignore_collect(collection_path):
+    """The stand-in changes its process for good, so test_gpu_check.py gives its tests one of their own."""
+    return (collection_path.name == "on_standin" and GPUS != ["standin"]) or None
+
+
+@pytest.fixture(params=["cpu", *GPUS])
 def device(request):
-    return torch.device(request.param)
+    return torch.device(request.param, *[0] * (request.param != "cpu"))
 
 
 @pytest.fixture(autouse=True)

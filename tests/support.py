@@ -10,10 +10,12 @@ import av
 import numpy as np
 import torch
 
-from accent_torch.cli import main
-from accent_torch.data.store import Store
+from accent_torch.cli.main import main
 from accent_torch.errors import Failure
-from accent_torch.extraction import Extraction, Resources
+from accent_torch.extraction.resources import Resources
+from accent_torch.extraction.workspace import Workspace
+from accent_torch.formats.alignments import read_intervals
+from accent_torch.ops.memory import limited_to
 
 
 def _add_sound(container, samples, rate, codec, start=0.0):
@@ -123,16 +125,11 @@ def evaluate(out, **options):
     return json.loads((out / "metrics.json").read_text(encoding="utf-8"))
 
 
-def features(frontend, rows, columns=(), **resources):
+def features(frontend, rows, columns=(), precision=torch.float32, **resources):
     """Each row's arrays, or its failure."""
-    columns = frontend.columns(columns)
-    with tempfile.TemporaryDirectory() as folder:
-        store = Store.create(Path(folder), frontend.fingerprint())
-        results = Extraction(frontend, columns, rows, store, Resources(**resources)).run(range(len(rows)))
-        return [
-            result if isinstance(result, Failure) else {name: store.read([result], name)[0] for name in columns}
-            for _, result in sorted(results.items())
-        ]
+    with tempfile.TemporaryDirectory() as folder, limited_to(resources.get("batch_mb")):
+        found = Workspace(Path(folder), Resources(**resources), precision=precision).extract(frontend, rows, columns)
+        return [result if isinstance(result, Failure) else found.store.entry(result) for result in found.results]
 
 
 def assert_same(actual, expected, tolerance=1e-3):
@@ -161,7 +158,33 @@ def write_encoder(folder, family="whisper"):
     else:
         sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "conv_dim": [8] * 7}
         model = transformers.AutoModelForCTC.from_config(
-            transformers.AutoConfig.for_model(family, num_hidden_layers=3, **sizes)
+            transformers.AutoConfig.for_model(family, num_hidden_layers=3, vocab_size=32, **sizes)
         )
     model.save_pretrained(folder)
     return model.eval()
+
+
+def with_transcripts(corpus, folder):
+    """The rows with a word for each phone in place of their alignments, and the lexicon of those words."""
+    rows = records(corpus)
+    for row in rows:
+        row["transcript"] = " ".join(i.label for i in read_intervals(Path(row.pop("alignment"))) if i.label)
+    symbols = {symbol for row in rows for symbol in row["transcript"].split()}
+    (folder / "lexicon.txt").write_text("".join(f"{symbol} {symbol}\n" for symbol in symbols))
+    return rows, folder / "lexicon.txt"
+
+
+def write_whisper(folder):
+    """A recogniser with random weights, whose 26 words are one letter each."""
+    import transformers
+
+    sizes = {"attention_heads": 2, "ffn_dim": 24, "layers": 2}
+    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    tokens = {"pad_token_id": 26, "bos_token_id": 26, "eos_token_id": 26, "decoder_start_token_id": 27}
+    model = transformers.WhisperForConditionalGeneration(
+        transformers.WhisperConfig(vocab_size=32, d_model=16, init_std=1.0, **sizes, **tokens)
+    )
+    model.generation_config.no_timestamps_token_id, model.generation_config._from_model_config = 31, False
+    model.save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps({f"Ġ{chr(97 + n)}": n for n in range(26)}))
+    return str(folder)

@@ -13,12 +13,12 @@ from praatio import textgrid
 from support import evaluate, read_csv, records, run, write_audio, write_records
 
 import accent_torch
-from accent_torch import alignment
-from accent_torch.data.alignments import read_intervals
-from accent_torch.data.audio import read_audio
-from accent_torch.data.lexicon import Lexicon
+from accent_torch.alignment import steps
+from accent_torch.alignment.outputs import textgrid_names
 from accent_torch.data.manifest import Row
-from accent_torch.evaluation.aligned import textgrid_names
+from accent_torch.formats.alignments import read_intervals
+from accent_torch.media.audio import read_audio
+from accent_torch.phonetics.lexicon import Lexicon
 
 SPELLING = {"M": "m", "L": "l", "S": "s", "AA": "a", "IY": "i", "UW": "u", "EH": "e"}
 
@@ -95,14 +95,14 @@ def test_too_little_audio_to_train_on_is_refused(written, tmp_path, capsys):
 
 
 def test_no_aligner_hears_a_speaker_that_its_folds_score(written, tmp_path, monkeypatch):
-    heard, sample = [], alignment._training_sample
+    heard, sample = [], steps._training_sample
 
     def spy(workspace, aligner, rows):
         heard.append({(row.speaker, row.label) for row in rows})
         return sample(workspace, aligner, rows)
 
-    monkeypatch.setattr(alignment, "_training_sample", spy)
-    monkeypatch.setattr(alignment, "MIN_TRAINING_SECONDS", 10)
+    monkeypatch.setattr(steps, "_training_sample", spy)
+    monkeypatch.setattr(steps, "MIN_TRAINING_SECONDS", 10)
     used, score = {}, accent_torch.classifier.Classifier.score
 
     def scoring(self, part):

@@ -1,42 +1,42 @@
 import ast
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
 import accent_torch
-from accent_torch.classifier import Classifier
 from accent_torch.data.manifest import Row, read_manifest
+from accent_torch.extraction.workspace import Workspace
 from accent_torch.frontends import MouthFeatures, SegmentFeatures, SpeechEncoder, SpeechFrames
 from accent_torch.heads import DeepPhoneLDA, PhoneLDA, PhoneRecognisers, PooledLDA, SoftWords, VisualWords
-from accent_torch.workspace import Workspace
+from accent_torch.model.classifier import Classifier
 
-LAYERS = [
-    {"ragged", "errors", "progress"},
-    {"ops"},
-    {"estimators", "configurable"},
-    {"frontends", "heads", "data"},
-    {"evaluation", "extraction", "classifier", "fusion", "episodes", "checkpoint", "workspace", "alignment"},
-    {"reporting", "listening"},
-    {"training"},
-    {"benchmark", "commands", "cli", "usage", "demo", "__init__", "__main__"},
-]
+RANKS = """errors transfer ragged ops estimators phonetics formats store data media networks frontends
+extraction alignment heads model evaluation listening reporting training benchmark cli __init__ __main__""".split()
 ROOT = Path(accent_torch.__file__).parent
 
 
+def imported(file):
+    for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (".".join(filter(None, [getattr(node, "module", ""), a.name])).split(".") for a in node.names)
+
+
 def test_imports_point_one_way_and_only_training_knows_lightning():
-    level = {name: number for number, names in enumerate(LAYERS) for name in names}
     for file in ROOT.rglob("*.py"):
         own = file.relative_to(ROOT).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in node.names:
-                    package, *inner = ".".join(filter(None, [getattr(node, "module", ""), alias.name])).split(".")
-                    assert package != "lightning" or own in ("training", "cli"), file
-                    assert (
-                        package != "accent_torch"
-                        or level.get(inner[0] if inner else "", level["__init__"]) <= level[own]
-                    ), (file, inner)
+        for package, *inner in imported(file):
+            assert package != "lightning" or own in ("training", "cli"), file
+            if package == "accent_torch":
+                assert RANKS.index(inner[0] if inner else "__init__") <= RANKS.index(own), (file, inner)
+                assert (own, inner[0]) != ("heads", "frontends"), file
+            assert own not in ("ops", "estimators") or package not in ("threading", "ctypes", "os"), file
+
+
+def test_the_manual_shows_every_package_in_its_rank():
+    table = (ROOT.parent / "docs/architecture.md").read_text(encoding="utf-8")
+    assert re.findall(r"^\| `([a-z]+)(?:/|\.py)` ", table, re.MULTILINE) == RANKS[-3::-1]
 
 
 def run_with_another_default_device(classifier, rows, folder):

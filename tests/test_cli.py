@@ -10,10 +10,9 @@ import torch
 from support import arguments, evaluate, read_csv, records, run, write_records
 
 import accent_torch
-from accent_torch import usage
-from accent_torch.classifier import Classifier
-from accent_torch.cli import main
+from accent_torch.cli.main import COMMANDS, main
 from accent_torch.data.manifest import read_manifest
+from accent_torch.model.classifier import Classifier
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +30,7 @@ def with_splits(corpus):
 @pytest.mark.parametrize("recipe", ["phonetic-paper", "phonetic", "visual-paper"])
 def test_fit_validate_test_and_predict_agree_with_evaluate(corpus, store, tmp_path, recipe, device):
     data = {"data_manifest": write_records(tmp_path / "m.csv", with_splits(corpus)), "data_store": store}
-    data["trainer_accelerator"] = device.type
+    data["trainer_accelerator"] = "cpu" if device.type == "cpu" else "gpu"
     metrics = evaluate(tmp_path / "evaluate", config=recipe, **data)
     assert (metrics["protocol"], metrics["scored"], metrics["failed"]) == ("holdout", 8, 0)
     assert metrics["uar"] > 0.85
@@ -160,22 +159,22 @@ def test_opening_a_checkpoint_runs_no_code(model, tmp_path, monkeypatch):
     assert not (tmp_path / "ran").exists()
 
 
-def test_help_imports_no_torch_and_lists_real_options(capsys):
-    script = (
-        "import sys; from accent_torch import cli, usage\n"
-        "for line in [[], *([command] for command in usage.COMMANDS)]:\n"
-        "    try: cli.main([*line, '--help'])\n"
-        "    except SystemExit: pass\n"
-        "assert 'torch' not in sys.modules"
-    )
-    assert (
-        "phonetic-paper"
-        in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    )
-    options = [word for pair in re.findall(r"^  (--\S+) (\S+)", usage.DATA_OPTIONS, re.MULTILINE) for word in pair]
+def test_the_overview_imports_no_torch():
+    script = "import sys, atexit; from accent_torch.cli.main import main\n"
+    script += "atexit.register(lambda: print('torch' in sys.modules)); main(['--help'])"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert all(word in printed for word in [*COMMANDS, "phonetic-paper"])
+    assert printed.endswith("False\n")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main(["fit", "--config=phonetic", "--out", "x", *options, "--print_config"])
-    assert "batch_mb: 512" in capsys.readouterr().out
+        main([command, "--help"])
+    printed = capsys.readouterr().out
+    assert COMMANDS[command] in printed
+    if command in ("fit", "predict", "extract", "explain"):
+        assert all(word in printed for word in ("--trainer.precision", "--data.batch_mb", "Decoder processes for"))
 
 
 def test_demo_and_the_python_examples(tmp_path, capsys, corpus, monkeypatch):
@@ -201,6 +200,16 @@ def test_two_ranks_equal_one(corpus, model, tmp_path):
     two_ranks("fit", config="phonetic", data_manifest=corpus, out=tmp_path)
     ours, theirs = (torch.load(path)["state_dict"] for path in (tmp_path / "model.ckpt", model))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+    options = {"config": "phonetic", "data_manifest": corpus}
+    two_ranks("extract", out=tmp_path / "two", **options)
+    two_ranks("evaluate", out=tmp_path / "two", folds=3, **options)
+    single = evaluate(tmp_path / "one", folds=3, data_store=tmp_path / "one", **options)
+    torch.testing.assert_close(
+        *(list(accent_torch.open_store(tmp_path / name)) for name in ("one", "two")), atol=1e-4, rtol=0, equal_nan=True
+    )
+    assert json.loads((tmp_path / "two/metrics.json").read_text())["confusion"] == single["confusion"]
+    for ours, theirs in zip(*(read_csv(tmp_path / name / "predictions.csv") for name in ("one", "two")), strict=True):
+        assert float(ours["p_synthetic-wide"]) == pytest.approx(float(theirs["p_synthetic-wide"]), abs=1e-4)
     one = write_records(tmp_path / "one.csv", records(corpus)[:1])  # fewer items than ranks
     two_ranks("predict", ckpt_path=model, data_manifest=one, out=tmp_path / "two.csv")
     run("predict", ckpt_path=model, data_manifest=one, out=tmp_path / "single.csv")

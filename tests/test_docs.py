@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import read_csv, records, write_records
 
-from accent_torch.cli import main
+from accent_torch.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,11 +1,9 @@
 import errno
 import json
 import os
-import random
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -13,11 +11,11 @@ import torch
 from support import assert_same, features, read_csv, records, run, write_records
 
 import accent_torch
-from accent_torch.data import digests, store
-from accent_torch.data.decoder import Decoder
 from accent_torch.data.manifest import read_manifest
 from accent_torch.errors import InputError
 from accent_torch.frontends import MouthFeatures, SegmentFeatures
+from accent_torch.media.decoder import Decoder
+from accent_torch.store import digests, shards
 
 
 @pytest.fixture
@@ -99,7 +97,7 @@ def test_failures_are_recorded_and_retried_on_request(small, decoded):
 def test_an_upgrade_retries_failures_and_keeps_features(small, decoded, monkeypatch):
     Path(records(small)[1]["path"]).write_text("not a video" * 9)
     extract(small)
-    monkeypatch.setattr("accent_torch.extraction._VERSIONS", ["later"])
+    monkeypatch.setattr("accent_torch.extraction.frontend_pass._VERSIONS", ["later"])
     extract(small)
     assert sorted(decoded) == ["a", "b", "b", "c"]
 
@@ -110,7 +108,7 @@ def test_a_damaged_shard_is_extracted_again_and_a_newer_format_is_refused(small,
         shard.write_bytes(shard.read_bytes()[:100])
     extract(small)
     assert len(decoded) == 6
-    (small.parent / "store/store.json").write_text(json.dumps({"format_version": store.FORMAT_VERSION + 1}))
+    (small.parent / "store/store.json").write_text(json.dumps({"format_version": shards.FORMAT_VERSION + 1}))
     assert extract(small) == 1
     assert "newer" in capsys.readouterr().err
 
@@ -126,7 +124,7 @@ def test_a_full_disk_stops_the_job_and_loses_nothing(small, tmp_path, monkeypatc
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(store, "_SHARD_BYTES", 1)
+        patch.setattr(shards, "_SHARD_BYTES", 1)
         patch.setattr(Path, "write_bytes", write_until_full)
         assert extract(small) == 1
     assert "No space left" in capsys.readouterr().err
@@ -135,28 +133,41 @@ def test_a_full_disk_stops_the_job_and_loses_nothing(small, tmp_path, monkeypatc
     assert_same_store(tmp_path / "store", tmp_path / "expected")
 
 
-WRITER = """
-import sys, pathlib
-from accent_torch.data import store, manifest
-from accent_torch.extraction import Extraction, Resources
-from accent_torch.frontends import SegmentFeatures
-store._SHARD_BYTES, frontend, rows = 1, SegmentFeatures(), manifest.read_manifest(pathlib.Path(sys.argv[1]))
-target = store.Store.create(pathlib.Path(sys.argv[2]), frontend.fingerprint())
-extraction = Extraction(frontend, frontend.columns([]), rows, target, Resources(batch_mb=1))
-extraction.run(range(len(rows)), lambda: print(flush=True))
+KILLED = """
+import os, random, signal, sys, threading
+import accent_torch.cli.extract, accent_torch.training.command_line
+from accent_torch.cli.main import main
+from accent_torch.store import shards
+manifest, store, kills = sys.argv[1:]
+write_file, shards._SHARD_BYTES = shards.write_file, 1
+line = ["extract", "--config", "phonetic", "--data.batch_mb", "1", "--data.manifest", manifest, "--out", store]
+
+def write_and_be_killed(path, content):
+    if path.suffix == ".safetensors":  # within milliseconds, so mostly while this or the next shard is written
+        threading.Timer(random.Random(seed).uniform(0, 0.006), os.kill, (os.getpid(), signal.SIGKILL)).start()
+    write_file(path, content)
+
+for seed in range(int(kills)):
+    if not os.fork():  # which spares the imports
+        shards.write_file = write_and_be_killed
+        os._exit(main(line))
+    print(os.wait()[1] == signal.SIGKILL, len(accent_torch.open_store(store)), flush=True)
+if not int(kills):
+    sys.exit(main(line))
 """
 
 
-def test_killed_jobs_and_two_at_once_end_with_the_same_store(corpus, tmp_path):
-    run("extract", config="phonetic", data_manifest=corpus, out=tmp_path / "expected")
-    command = [sys.executable, "-c", WRITER, corpus, tmp_path / "store"]
-    for done in (2, 9):
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as job:
-            job.stdout.read(done)
-            time.sleep(random.Random(done).uniform(0, 0.01))
-            job.kill()
-    assert len(accent_torch.open_store(tmp_path / "store")) >= 9
-    jobs = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(2)]
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="each job is a fork")
+def test_20_kills_lose_nothing_and_two_jobs_at_once_end_with_the_same_store(corpus, tmp_path):
+    rows = [row | {"start": start} for start in (0, 0.1, 0.2) for row in records(corpus)]
+    manifest = write_records(tmp_path / "m.csv", rows)
+    run("extract", config="phonetic", data_manifest=manifest, out=tmp_path / "expected")
+    command = [sys.executable, "-c", KILLED, manifest, tmp_path / "store"]
+    printed = subprocess.run([*command, "20"], capture_output=True, text=True, check=True).stdout.split()
+    stored = list(map(int, printed[1::2]))
+    assert (printed[::2], stored) == (["True"] * 20, sorted(stored))
+    assert 0 < stored[-1] < len(rows)
+    jobs = [subprocess.Popen([*command, "0"], stdout=subprocess.DEVNULL) for _ in range(2)]
     assert [job.wait() for job in jobs] == [0, 0]
     assert_same_store(tmp_path / "store", tmp_path / "expected")
 
@@ -166,10 +177,10 @@ def test_running_out_of_memory_shrinks_the_batch(corpus, make, monkeypatch):
     rows, frontend, room = read_manifest(corpus)[:5], make(), 1
     expected, forward = features(frontend, rows, batch_mb=1000), frontend.forward
 
-    def limited(items, states, columns):
-        if sum(map(len, items)) > room:
+    def limited(batch, states, columns):
+        if len(batch.pieces) > room:
             raise torch.OutOfMemoryError
-        return forward(items, states, columns)
+        return forward(batch, states, columns)
 
     monkeypatch.setattr(frontend, "forward", limited)
     for found, wanted in zip(features(frontend, rows, batch_mb=1000), expected, strict=True):

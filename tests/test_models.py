@@ -10,15 +10,15 @@ import torch
 from support import arguments, evaluate, read_csv, read_pictures, records, run, write_audio, write_records, write_video
 
 import accent_torch
-from accent_torch.checkpoint import write_checkpoint
-from accent_torch.classifier import Classifier
-from accent_torch.data.audio import read_audio
 from accent_torch.data.manifest import read_manifest
+from accent_torch.extraction.workspace import Workspace
 from accent_torch.frontends import MouthFeatures, SegmentFeatures, SpeechFrames
 from accent_torch.heads import PhoneLDA, PhoneRecognisers, VisualWords
-from accent_torch.workspace import Workspace
+from accent_torch.media.audio import read_audio
+from accent_torch.model.checkpoint import write_checkpoint
+from accent_torch.model.classifier import Classifier
 
-ALONE = "import sys; from accent_torch.cli import main; assert not main(); assert 'lightning' not in sys.modules"
+ALONE = "import sys; from accent_torch.cli.main import main; assert not main(); assert 'lightning' not in sys.modules"
 PAPERS = [
     lambda: Classifier(SegmentFeatures(), PhoneLDA()),
     lambda: Classifier(MouthFeatures(), VisualWords(sizes=[16])),
@@ -113,16 +113,3 @@ def test_predict_needs_no_lightning_and_agrees_with_the_trainer(fitted, corpus, 
     assert run("predict", out=tmp_path / "b.csv", trainer_devices=1, **options) == 0
     assert read_csv(tmp_path / "a.csv") == read_csv(tmp_path / "b.csv")
     assert not torch.distributed.is_initialized()
-
-
-def test_extract_needs_no_lightning_and_fills_the_store_that_the_trainer_does(corpus, tmp_path):
-    listed = [*records(corpus)[:2], {"path": "gone.mp4"}]
-    options = {"config": "visual-paper", "data_manifest": write_records(tmp_path / "m.csv", listed)}
-    options |= {"model_frontend_outputs": "[roi]", "data_num_workers": 1}
-    subprocess.run([sys.executable, "-c", ALONE, *arguments("extract", out=tmp_path / "a", **options)], check=True)
-    assert run("extract", out=tmp_path / "b", trainer_devices=1, **options) == 0
-    (first,), (second,) = ((tmp_path / name).glob("*/failed.csv") for name in "ab")
-    assert first.parent.name == second.parent.name
-    assert read_csv(first) == read_csv(second) != []
-    for found, expected in zip(*(accent_torch.open_store(tmp_path / name) for name in "ab"), strict=True):
-        assert found["roi"].equal(expected["roi"])

@@ -7,12 +7,12 @@ import torch
 from support import arguments, evaluate, read_csv, records, run, write_records
 
 import accent_torch
-from accent_torch.classifier import Classifier
 from accent_torch.data.manifest import read_manifest
-from accent_torch.episodes import Episodes
+from accent_torch.extraction.workspace import Workspace
 from accent_torch.frontends import MouthFeatures, SegmentFeatures
 from accent_torch.heads import PhoneLDA, SoftWords, VisualWords
-from accent_torch.workspace import Workspace
+from accent_torch.model.classifier import Classifier
+from accent_torch.training.episodes import Episodes
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +44,12 @@ def state(path):
         lambda: Classifier(MouthFeatures(), SoftWords(["dct"], words=8, costs=[0.25])),
     ],
 )
-def test_the_loss_of_an_episode_has_a_gradient_for_every_knob(corpus, store, make):
+def test_the_loss_of_an_episode_has_a_gradient_for_every_tunable_buffer(corpus, store, make):
     rows, model = read_manifest(corpus), make()
     model.fit(extracted := model.extract(Workspace(store), rows))
-    (episodes := Episodes(model, extracted, 0)).training_loss(0, 0, 4).backward()
-    assert episodes.free.keys() == model.head.knobs.keys()
-    assert {name for name, knob in episodes.free.items() if knob.grad.isfinite().all() and knob.grad.any()} == set(
+    (episodes := Episodes(model, extracted, 0))(*episodes.for_training(0, [0], 4)).backward()
+    assert episodes.free.keys() == model.head.tunable.keys()
+    assert {name for name, free in episodes.free.items() if free.grad.isfinite().all() and free.grad.any()} == set(
         episodes.free
     )
 
@@ -59,9 +59,9 @@ def test_episodes_never_solve_on_a_speaker_that_they_score_nor_train_on_validati
     model.fit(extracted := model.extract(Workspace(store), rows))
     episodes, batches = Episodes(model, extracted, 0), model.batches
     monkeypatch.setattr(model, "batches", lambda part: seen.append({r.speaker for r in part.rows}) or batches(part))
-    episodes.validation_loss()
+    episodes.for_validation()
     for step in range(3):
-        episodes.training_loss(step, 1, 4)
+        episodes.for_training(step, [1], 4)
     assert all(solved and scored and not solved & scored for solved, scored in zip(seen[::2], seen[1::2], strict=True))
     assert not seen[1] & set().union(*seen[2:])
 

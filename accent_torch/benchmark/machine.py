@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from accent_torch.extraction import usable_cores
+from accent_torch.extraction.resources import usable_cores
 
 _LIBRARIES = ("accent-torch", "torch", "torchaudio", "kornia", "lightning", "transformers", "numpy", "av")
 

@@ -8,37 +8,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
-import yaml
-from jsonargparse import ArgumentError, ArgumentParser
 
-from accent_torch import usage
 from accent_torch.benchmark.stages import videos
 from accent_torch.benchmark.timing import clock
-from accent_torch.classifier import Model
+from accent_torch.data import splits
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
-from accent_torch.evaluation import splits
+from accent_torch.extraction.workspace import Workspace
 from accent_torch.frontends import MouthFeatures, SpeechEncoder
-from accent_torch.workspace import Workspace
-
-
-def load_recipe(name: str) -> Model:
-    """The unfitted model of a shipped recipe or a YAML file."""
-    from accent_torch.training.module import AccentModule  # Lightning is slow to import
-
-    recipes = usage.recipes()
-    if not (path := recipes.get(name, Path(name))).is_file():
-        raise InputError(f'"{name}" is neither a file nor a recipe. The recipes are: {", ".join(recipes)}.')
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(AccentModule, "model")
-    try:
-        settings = parser.parse_object({"model": yaml.safe_load(path.read_bytes())["model"]})
-        model: Model | None = parser.instantiate(settings).model.recipe
-    except (ArgumentError, yaml.YAMLError, KeyError, TypeError, ValueError):
-        model = None
-    if model is None:
-        raise InputError(f"{path} does not describe a front end and a head. `accent-torch fit` says what is wrong.")
-    return model
+from accent_torch.model.classifier import Model
 
 
 def has_encoder(model: Model) -> bool:

@@ -10,19 +10,22 @@ import torch
 from torch import nn
 
 from accent_torch.benchmark import problems
-from accent_torch.data.decoder import Decoder, Reader
-from accent_torch.data.lanes import interleaved
 from accent_torch.data.manifest import VIDEO_SUFFIXES, Row
-from accent_torch.data.video import VideoPiece
-from accent_torch.data.waveforms import FramesReader
 from accent_torch.errors import InputError, ItemError
 from accent_torch.estimators.kmeans import kmeans
 from accent_torch.estimators.pca import PCA
-from accent_torch.extraction import Resources, usable_cores
+from accent_torch.extraction.resources import Resources, usable_cores
 from accent_torch.frontends import MouthFeatures, SegmentFeatures
-from accent_torch.frontends.face_weights import face_weights
-from accent_torch.frontends.faces import FaceDetector, FaceMesh, Frames
+from accent_torch.media.batches import MediaBatch
+from accent_torch.media.decoder import Decoder, Reader
+from accent_torch.media.prefetch import interleaved
+from accent_torch.media.video import VideoPiece
+from accent_torch.media.waveforms import FramesReader
+from accent_torch.networks.face_weights import face_weights
+from accent_torch.networks.faces import Frames
+from accent_torch.networks.tracker import FaceTracker
 from accent_torch.ops.descriptors import DESCRIPTORS
+from accent_torch.ops.precision import native_dtype
 from accent_torch.ragged import Ragged
 
 
@@ -56,7 +59,8 @@ def _decoding(rows: Sequence[Row], reader: Reader, size_of: Callable[[Any], floa
             yield from map(size_of, decoder.read(rows[index]))
 
     def run() -> float:
-        with interleaved(range(len(rows)), sizes, reader, usable_cores(), 1 << 30, Resources.timeout) as events:
+        decoders = [Decoder(reader, Resources.timeout) for _ in range(usable_cores())]
+        with interleaved(range(len(rows)), sizes, decoders, 1 << 30) as events:
             return sum(size for _, size in events)
 
     if not (amount := run()):
@@ -81,15 +85,20 @@ def _random_frames(setting: Setting) -> tuple[Frames, torch.Tensor]:
     return Frames(*planes), torch.arange(count, device=setting.device)
 
 
+def _tracker(setting: Setting) -> FaceTracker:
+    detector, mesh = face_weights()
+    return FaceTracker(detector, mesh, native_dtype(setting.device, MouthFeatures.half_types)).to(setting.device)
+
+
 def _face_detector(setting: Setting) -> Work:
-    detector, (frames, index) = FaceDetector(face_weights()[0]).to(setting.device), _random_frames(setting)
+    detector, (frames, index) = _tracker(setting).detector, _random_frames(setting)
     return Work(partial(detector, frames, index, 1), len(index), "frames")
 
 
 def _face_mesh(setting: Setting) -> Work:
-    mesh, (frames, index) = FaceMesh(face_weights()[1]).to(setting.device), _random_frames(setting)
-    boxes = torch.tensor([320, 240, 320, 0.05], device=setting.device).repeat(len(index), 1)
-    return Work(partial(mesh, frames, index, boxes), len(index), "frames")
+    mesh, (frames, index) = _tracker(setting).mesh, _random_frames(setting)
+    boxes = torch.tensor([320, 240, 320, 0.05]).repeat(len(index), 1)
+    return Work(partial(mesh, frames, index.cpu(), boxes), len(index), "frames")
 
 
 def _frames_to_descriptors(setting: Setting) -> Work:
@@ -102,12 +111,9 @@ def _frames_to_descriptors(setting: Setting) -> Work:
             break
     if piece is None:
         raise InputError("no video could be decoded")
-    planes: dict[str, Any] = {
-        name: torch.as_tensor(getattr(piece, name)).to(setting.device) for name in ("luma", "chroma")
-    }
     clips = -(-setting.size(32, 256) // len(piece.times))
-    items = [[piece._replace(**planes)]] * clips
-    return Work(partial(frontend, items, [None] * clips, ["dct"]), clips * len(piece.times), "frames")
+    batch = MediaBatch(rows[:1] * clips, list(enumerate([piece] * clips)), setting.device).upload()
+    return Work(partial(frontend, batch, [None] * clips, ["dct"]), clips * len(piece.times), "frames")
 
 
 def descriptor(name: str, rois: torch.Tensor) -> nn.Module:

@@ -12,10 +12,10 @@ import torch
 from accent_torch.benchmark.recipes import RecipeRun
 from accent_torch.benchmark.stages import STAGES, Setting, Work
 from accent_torch.benchmark.timing import measure
-from accent_torch.classifier import Model
 from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.data.synthetic import write_corpus
 from accent_torch.errors import InputError
+from accent_torch.model.classifier import Model
 from accent_torch.ops.precision import full_precision
 
 ROWS = {"small": 24, "large": 192}

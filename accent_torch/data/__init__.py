@@ -1,4 +1,1 @@
-"""Manifests, media, alignments, landmarks and the feature store.
-
-Decoder processes import from here, so this file imports nothing: they start without torch.
-"""
+"""Manifests, corpus importers, splits and the corpus check."""

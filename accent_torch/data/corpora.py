@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from accent_torch.data.files import read_text, write_csv
 from accent_torch.data.manifest import COLUMNS, Row, media_files, rows_from_files
-from accent_torch.data.tables import parse_seconds, read_table
 from accent_torch.errors import Failure, InputError
+from accent_torch.formats.files import read_text, write_csv
+from accent_torch.formats.tables import parse_seconds, read_table
 
 Found = Iterator[Row | Failure]
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from accent_torch.data.tables import parse_seconds, read_table
 from accent_torch.errors import Failure, InputError
+from accent_torch.formats.tables import parse_seconds, read_table
 
 MAX_ROWS = 10_000_000
 COLUMNS = (
@@ -23,15 +23,6 @@ _SPLITS = {
     **dict.fromkeys(["validation", "val", "valid", "dev", "development"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
-
-
-class StoredPhones(NamedTuple):
-    """Where in a store a row's automatic alignment lies."""
-
-    key: str
-    shard: str
-    first: int
-    rows: int
 
 
 class Row(NamedTuple):
@@ -53,8 +44,9 @@ class Row(NamedTuple):
     manifest: str = ""
     line: int = 0
     # What the steps before the front end found:
-    aligned: StoredPhones | None = None
+    aligned: str = ""  # its automatic alignment, as "SET/KEY" in the store
     failure: Failure | None = None
+    phones: Sequence[tuple[float, float, int]] = ()  # the times and codes of that alignment, while it is decoded
 
     @property
     def has_phones(self) -> bool:
@@ -69,14 +61,6 @@ class Row(NamedTuple):
         if "\\" in written and not os.path.lexists(path):
             return self.locate(written.replace("\\", "/"))
         return path.absolute()
-
-
-def rows_to_process(manifest: str | None, media: Sequence[str], tier: str = "", mouth_only: bool = False) -> list[Row]:
-    """The rows that a command's options name."""
-    if bool(media) == bool(manifest):
-        raise InputError("Give a manifest or media files, not both." if media else "Give --data.manifest FILE.")
-    rows = read_manifest(Path(manifest)) if manifest else rows_from_paths(media)
-    return [row._replace(tier=row.tier or tier, mouth_only=mouth_only) for row in rows] if tier or mouth_only else rows
 
 
 def read_manifest(manifest: Path) -> list[Row]:

@@ -9,9 +9,9 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from accent_torch.data.alignments import Interval
-from accent_torch.data.files import write_csv
-from accent_torch.data.textgrids import write_textgrid
+from accent_torch.formats.alignments import Interval
+from accent_torch.formats.files import write_csv
+from accent_torch.formats.textgrids import write_textgrid
 
 RATE, FRAME_RATE, SIZE = 16_000, 25, 160
 ACCENTS = ("synthetic-round", "synthetic-wide")

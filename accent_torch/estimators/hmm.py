@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from accent_torch.estimators.mixtures import Mixtures, with_ones
 from accent_torch.estimators.topology import STATES, Costs, Passage, Word, self_loops, word_graphs
+from accent_torch.ops.chunks import in_chunks
 from accent_torch.ops.logarithms import log_sum
+from accent_torch.ops.memory import budget
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.trellis import occupancy, viterbi
 from accent_torch.ragged import Ragged, ranges
@@ -22,6 +24,7 @@ _STRENGTH = 20
 _GUESS_PRECISION = 3.0
 _WINDOW, _WINDOW_WORDS, _LOOKAHEAD = 4500, 260, 500  # a longer recording is searched window by window
 _PHRASE = 800
+_BLOCK_BYTES, _EMISSION_BYTES = 1500, 1200  # a search's working memory for each state, and for each frame
 _FLUENT = Costs(garbage=math.inf, skip=math.inf, repeat=math.inf)
 
 
@@ -33,7 +36,7 @@ class Utterance(NamedTuple):
 
 
 class Path(NamedTuple):
-    """An alignment, frame by frame."""
+    """An alignment, frame by frame, on the host."""
 
     columns: Int[Tensor, " frame"]
     words: Int[Tensor, " frame"]  # -1 between words
@@ -44,13 +47,14 @@ class Path(NamedTuple):
 
 
 def _batches(utterances: Sequence[Utterance], cell_bytes: float) -> Iterator[list[int]]:
-    """Indices of utterances of similar length whose trellis fits in memory."""
-    cells = ((8192 if utterances and utterances[0].frames.is_cuda else 384) << 20) / cell_bytes
+    """Indices of utterances of similar length whose trellis fits in the budget, beside their frames."""
     batch: list[int] = []
     widest = 0
     for index in sorted(range(len(utterances)), key=lambda index: -len(utterances[index].frames)):
         states = 150 + sum(3 + STATES * sum(map(len, word)) for word in utterances[index].words)
-        if batch and (len(batch) + 1) * max(widest, states) * len(utterances[batch[0]].frames) > cells:
+        longest = utterances[batch[0] if batch else index].frames
+        each = max(widest, states) * (len(longest) * cell_bytes + _BLOCK_BYTES) + len(longest) * _EMISSION_BYTES
+        if batch and (len(batch) + 1) * each > 0.8 * budget(longest.device):
             yield batch
             batch, widest = [], 0
         batch.append(index)
@@ -89,12 +93,15 @@ class UnitHMM(nn.Module):
     def emissions(self, utterances: Sequence[Utterance], scale: float) -> Ragged:
         frames = Ragged.from_list([utterance.frames for utterance in utterances])
         quiet = torch.cat([utterance.quiet for utterance in utterances])
-        result, size = frames.values.new_empty(len(quiet), self.pause + 2), 1 << 20 if quiet.is_cuda else 2048
-        for part, silent, out in zip(frames.values.split(size), quiet.split(size), result.split(size), strict=True):
+        result = frames.values.new_empty(len(quiet), self.pause + 2)
+
+        def fill(part: Tensor, silent: Tensor, out: Tensor) -> None:
             scores = self.mixtures(part).mul_(scale)
             scores -= scores.amax(1, keepdim=True)
             scores[:, -1].masked_fill_(silent, 0)
             out[:, :-1], out[:, -1] = scores, log_sum(scores, 1) - math.log(scores.shape[1])  # garbage is any state
+
+        in_chunks(fill, frames.values, quiet, result, size=2048, row_bytes=24 * self.mixtures.weights.numel())
         return frames.with_values(result)
 
     @full_precision()
@@ -169,13 +176,14 @@ class UnitHMM(nn.Module):
         tables = graphs.graphs.columns, graphs.words, graphs.opens, graphs.opens_word, graphs.hubs
         columns, words, opens, opens_word, hubs = (table[states.owners, states.values] for table in tables)
         shortfall = -torch.stack([emissions.values[states.positions(), columns], emissions.values[:, -1]], 1)
-        whole = Path(columns, words, opens & entered, opens_word & entered, hubs, shortfall)
-        return [Path(*item) for item in zip(*(states.with_values(rows).unbind() for rows in whole), strict=True)]
+        numbers = torch.stack([columns, words, opens & entered, opens_word & entered, hubs]).cpu()
+        whole = *numbers[:2], *numbers[2:4].bool(), numbers[4], shortfall.cpu()
+        return [Path(*item) for item in zip(*(rows.split(states.sizes) for rows in whole), strict=True)]
 
 
 def _phrases(utterance: Utterance, path: Path) -> Iterator[Utterance]:
     """Cut an utterance every few seconds: in a pause if there is one near, else between words."""
-    gaps, starts = (path.words < 0).cpu(), path.opens_word.cpu()
+    gaps, starts = path.words < 0, path.opens_word
     hubs, first = path.hubs.tolist(), 0
     while first + _PHRASE < len(hubs):
         stretch = slice(first + _PHRASE // 3, first + _PHRASE)

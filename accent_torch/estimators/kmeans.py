@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from accent_torch.ops.chunks import in_chunks, joined
 from accent_torch.ops.precision import full_precision
+from accent_torch.ragged import Ragged
+from accent_torch.transfer import upload
 
 _POINTS_PER_CENTRE = 128  # of the largest size, in the sample on which starts compete
 _GROWTH = 4
@@ -25,6 +29,7 @@ class Clustering(NamedTuple):
     steps: int
 
 
+@full_precision()
 def nearest(points: Float[Tensor, "point dim"], vocabularies: Sequence[Tensor]) -> Int[Tensor, "point vocabulary"]:
     """Each point's closest centre in each (size, dim) vocabulary, from one matrix product."""
     centres = torch.cat(list(vocabularies)).detach()
@@ -36,7 +41,7 @@ def nearest(points: Float[Tensor, "point dim"], vocabularies: Sequence[Tensor]) 
         distances = torch.addmm(half_norms, centres, chunk.T, alpha=-1).split([count * size for count, size in groups])
         return torch.cat([_argmin(part.unflatten(0, group)) for part, group in zip(distances, groups, strict=True)]).T
 
-    return joined(closest, points.detach(), size=max(512, (1 << 19) // len(centres)))
+    return joined(closest, points.detach(), size=max(512, (1 << 19) // len(centres)), row_bytes=5 * len(centres))
 
 
 def _argmin(distances: Float[Tensor, "vocabulary centre point"]) -> Int[Tensor, "vocabulary point"]:
@@ -53,7 +58,9 @@ def plus_plus(points: Float[Tensor, "point dim"], size: int, starts: int, seed: 
     trials = 2 + int(math.log(size))
     # Drawn on the CPU, so that a seed means the same on every device.
     generator = torch.Generator().manual_seed(seed)
-    draws = torch.rand(size, starts, trials, generator=generator, dtype=torch.float64, device="cpu").to(points.device)
+    draws = upload(
+        torch.rand(size, starts, trials, generator=generator, dtype=torch.float64, device="cpu"), points.device
+    )
     norms, runs = points.square().sum(1), torch.arange(starts, device=points.device)
 
     def distances(index: Tensor) -> Tensor:
@@ -92,50 +99,53 @@ def lloyd(
     device, sizes = points.device, [len(run) for run in seeds]
     centres = torch.cat(list(seeds))
     views = centres.split(sizes)
-    runs = torch.repeat_interleave(torch.tensor(sizes, device=device))
-    offsets = torch.searchsorted(runs, torch.arange(len(sizes), device=device))
-    squares = torch.stack(in_chunks(lambda part: part.square().sum(dtype=torch.float64), points, size=1024)).sum()
+    runs = Ragged.of(centres, sizes)
+    chunks = partial(in_chunks, size=1024, row_bytes=16 * points.shape[1])
+    squares = torch.stack(chunks(lambda part: part.square().sum(dtype=torch.float64), points)).sum()
     scatter = squares - len(points) * points.mean(0).double().square().sum()
-    # The extra last cluster holds every point at first. After that, only points that change cluster update the sums.
+    # Every point starts in an extra last cluster. Only points that change cluster update the sums and the counts.
     sums = points.new_zeros(len(centres) + 1, points.shape[1], dtype=torch.float64)
     counts = torch.zeros(len(sums), dtype=torch.long, device=device)
     clusters = torch.full((len(points), len(sizes)), len(centres), device=device)
 
-    def moves(rows: Tensor, old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
-        """What each cluster's sum and count gain."""
+    def gains(members: Tensor, old: Tensor, new: Tensor) -> Tensor:
+        rows = points.index_select(0, members)
+        return _sums(rows, new, len(sums)) - _sums(rows, old, len(sums))
+
+    def reassign(active: list[int]) -> None:
+        own = upload(active, device)
+        old, new = clusters[:, own], nearest(points, [views[run] for run in active]) + runs.starts[own]
         moved = (old != new).nonzero().unbind(1)
-        gained, lost = (side[moved].bincount(minlength=len(sums)) for side in (new, old))
-        order, ends = torch.cat([new[moved], old[moved]]).argsort(stable=True), (gained + lost).cumsum(0)
-        members, signs = moved[0].repeat(2)[order], 1 - 2 * (order >= len(moved[0])).to(rows.dtype)
-        return F.embedding_bag(members, rows, ends - gained - lost, mode="sum", per_sample_weights=signs), gained - lost
+        clusters[:, own], old, new = new, old[moved], new[moved]
+        for part in chunks(gains, moved[0], old, new, size=1 << 14):
+            sums.add_(part)
+        counts.index_add_(0, new, torch.ones_like(new)).index_add_(0, old, torch.ones_like(old), alpha=-1)
 
-    def reassign(active: Tensor) -> None:
-        old = clusters[:, active]
-        new = nearest(points, [views[run] for run in active.tolist()]) + offsets[active]
-        clusters[:, active] = new
-        for part in in_chunks(moves, points, old, new, size=1 << 14):
-            sums.add_(part[0])
-            counts.add_(part[1])
-
-    worthwhile = min_gain * scatter * scatter.new_tensor(sizes) / max(sizes)
-    everything = active = torch.arange(len(sizes), device=device)
-    steps = torch.zeros_like(active)
+    worthwhile = min_gain * scatter * runs.lengths / max(sizes)
+    going, steps = torch.ones_like(runs.lengths, dtype=torch.bool), torch.zeros_like(runs.lengths)
+    everything = active = list(range(len(sizes)))
     for _ in range(max_steps):
         reassign(active)
         means = torch.where(counts[:-1, None] > 0, (sums / counts[:, None])[:-1].to(points.dtype), centres)
         moved = (means - centres).square().sum(1)
-        shift, gain = (moved.new_zeros(len(sizes)).index_add_(0, runs, part) for part in (moved, moved * counts[:-1]))
-        steps[active] += 1
-        active = active[((shift > tolerance * scatter / points.numel()) & (gain > worthwhile))[active]]
-        centres.copy_(means.where(~torch.isin(runs, active)[:, None], centres.lerp(means, overshoot)))
-        if not len(active):
+        shift, gain = runs.with_values(torch.stack([moved, moved * counts[:-1]], 1)).sum().unbind(1)
+        steps += going
+        going &= (shift > tolerance * scatter / points.numel()) & (gain > worthwhile)
+        centres.copy_(centres.lerp(means, overshoot).where(going[runs.owners, None], means))
+        if not (active := list(compress(everything, going.tolist()))):
             break
     reassign(everything)
     exact = centres.double()
-    saved = (2 * sums[:-1] * exact - counts[:-1, None] * exact.square()).sum(1)
-    inertia = squares - saved.new_zeros(len(sizes)).index_add_(0, runs, saved)
-    converged = ~torch.isin(everything, active)
-    return [Clustering(*run) for run in zip(views, inertia.tolist(), converged.tolist(), steps.tolist(), strict=True)]
+    inertia = squares - runs.with_values((2 * sums[:-1] * exact - counts[:-1, None] * exact.square()).sum(1)).sum()
+    return [Clustering(*run) for run in zip(views, inertia.tolist(), (~going).tolist(), steps.tolist(), strict=True)]
+
+
+def _sums(rows: Float[Tensor, "row dim"], clusters: Int[Tensor, " row"], count: int) -> Float[Tensor, "cluster dim"]:
+    """A GPU adds up a bag one row after another, and a CPU does that in `index_add_`."""
+    if rows.is_cuda:  # in double precision, the order of the additions hardly shows
+        return rows.new_zeros(count, rows.shape[1], dtype=torch.float64).index_add_(0, clusters, rows.double())
+    sizes = clusters.bincount(minlength=count)
+    return F.embedding_bag(clusters.argsort(stable=True), rows, sizes.cumsum(0) - sizes, mode="sum")
 
 
 @full_precision()
@@ -165,7 +175,7 @@ def kmeans(
         best = winners(lloyd(centred := points - mean, seeds(centred)))
     else:
         order = torch.randperm(len(points), generator=torch.Generator().manual_seed(seed), device="cpu")
-        centred = points.index_select(0, order.to(points.device)).sub_(mean)
+        centred = points.index_select(0, upload(order, points.device)).sub_(mean)
         sample, larger = centred[: counts[0]], centred[: _GROWTH * counts[0]]
         runs = lloyd(sample, seeds(sample), min_gain=10 * _MIN_GAIN, overshoot=_OVERSHOOT)
         best = winners(lloyd(larger, [run.centres for run in runs], max_steps=0))

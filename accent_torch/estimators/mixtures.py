@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from accent_torch.estimators.fitted import Fitted
+from accent_torch.ops.chunks import joined
 from accent_torch.ops.groups import Blocks
 from accent_torch.ops.logarithms import log_sum
 
@@ -39,12 +40,14 @@ class Mixtures(Fitted):
     def forward(self, frames: Float[Tensor, "frame dim"], means: Tensor | None = None) -> Float[Tensor, "frame state"]:
         """Log likelihoods, with adapted `means` in place of its own if given."""
         coefficients = self._coefficients(means).transpose(0, 1)
-        matrix, parts = coefficients.flatten(0, 1).T, []
+        matrix = coefficients.flatten(0, 1).T
         if len(coefficients) == 1:
             return with_ones(frames) @ matrix
-        for part in frames.split(1 << 18 if frames.is_cuda else 512):  # on a CPU, within the cache
-            parts.append(log_sum((with_ones(part) @ matrix).view(len(part), *coefficients.shape[:2]), 1))
-        return torch.cat(parts)
+
+        def mixed(part: Tensor) -> Tensor:
+            return log_sum((with_ones(part) @ matrix).view(len(part), *coefficients.shape[:2]), 1)
+
+        return joined(mixed, frames, size=512, row_bytes=12 * matrix.shape[1])
 
     def statistics(self, frames: Float[Tensor, "frame dim"], states: Int[Tensor, " frame"]) -> Statistics:
         """The expectation step, for frames whose state is known. Statistics of separate batches add."""

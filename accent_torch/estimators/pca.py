@@ -36,5 +36,6 @@ class PCA(Fitted):
         self.components = vectors * vectors.gather(0, vectors.abs().argmax(0, keepdim=True)).sign()
         return self
 
+    @full_precision()
     def forward(self, points: Float[Tensor, "point dim"]) -> Float[Tensor, "point component"]:
         return linear(points, self.components.T, -self.mean @ self.components)

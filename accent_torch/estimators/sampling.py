@@ -5,10 +5,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from accent_torch.ragged import Ragged
+from accent_torch.transfer import upload
 
 
 def _uniform(count: int, generator: torch.Generator, device: torch.device) -> Tensor:
-    return torch.rand(count, generator=generator, dtype=torch.float64, device="cpu").to(device)
+    return upload(torch.rand(count, generator=generator, dtype=torch.float64, device="cpu"), device)
 
 
 class Reservoir:

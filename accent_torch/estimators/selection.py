@@ -38,7 +38,8 @@ def rank(moments: Moments, keep: Bool[Tensor, "group dim"], shrinkage: float = 0
     precision = torch.cholesky_inverse(factor).contiguous()
     share = (moments.counts / moments.counts.sum(1, keepdim=True).clamp(min=1))[:, None]
     weights = precision @ ((means - (means * share).sum(2, keepdim=True)) * share.sqrt())
-    return features.gather(1, joined(_eliminate, precision, weights, kept.double() - 1, size=128))
+    order = joined(_eliminate, precision, weights, kept.double() - 1, size=128, row_bytes=precision[0].nbytes)
+    return features.gather(1, order)
 
 
 def _eliminate(precision: Tensor, weights: Tensor, penalty: Tensor) -> Int[Tensor, "group width"]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from accent_torch.ops.trellis import Graphs
+from accent_torch.transfer import upload
 
 STATES = 3
 Word = Sequence[Sequence[int]]  # its variants, as units; none for a word that is left to the garbage model
@@ -29,7 +30,7 @@ class Costs(NamedTuple):
 
 def self_loops(units: int, device: torch.device) -> Float[Tensor, " column"]:
     """The probability of staying in each state. A unit's first state takes one frame: the change from the last unit."""
-    return torch.tensor([1e-20, 0.72, 0.72] * units + [0.95, 0.95], device=device)
+    return upload([1e-20, 0.72, 0.72] * units + [0.95, 0.95], device)
 
 
 class Passage(NamedTuple):
@@ -90,8 +91,8 @@ def word_graphs(passages: Sequence[Passage], stay: Float[Tensor, " column"], cos
         graph["exits"] = np.pad(graph["exits"], ((0, 0), (0, width - graph["exits"].shape[1])), constant_values=-1)
 
     def table(name: str, fill: float) -> Tensor:
-        padded = pad_sequence([torch.from_numpy(graph[name]) for graph in built], True, fill).to(stay.device)
-        return padded.to(stay.dtype) if padded.is_floating_point() else padded
+        padded = pad_sequence([torch.from_numpy(graph[name]) for graph in built], True, fill)
+        return upload(padded, stay.device, stay.dtype if padded.is_floating_point() else None)
 
     columns, exits, hubs, opens_word = (
         table("columns", 0),
@@ -104,7 +105,7 @@ def word_graphs(passages: Sequence[Passage], stay: Float[Tensor, " column"], cos
     exit_weights = leave.gather(1, exits.clamp(min=0).flatten(1)).view_as(exits).where(exits >= 0, -torch.inf)
     jumps = {0: 0.0} | {n: costs.skip * n for n in (1, 2, 3)} | {-n: costs.repeat + 2 * n for n in range(1, 6)}
     jumps = {words: cost for words, cost in jumps.items() if cost < np.inf}  # skipped or, if negative, said again
-    links = torch.arange(exits.shape[2], device=stay.device) - columns.new_tensor(list(jumps))[:, None]
+    links = torch.arange(exits.shape[2], device=stay.device) - upload(list(jumps), stay.device)[:, None]
     inside = (links >= 0) & (links < exits.shape[2])
     graphs = Graphs(
         columns,
@@ -114,7 +115,9 @@ def word_graphs(passages: Sequence[Passage], stay: Float[Tensor, " column"], cos
         exits.clamp(min=0).contiguous(),
         exit_weights.contiguous(),
         (links * inside).repeat(len(built), 1, 1),
-        (-stay.new_tensor(list(jumps.values()))[:, None]).where(inside, -torch.inf).repeat(len(built), 1, 1),
+        (-upload(list(jumps.values()), stay.device, stay.dtype)[:, None])
+        .where(inside, -torch.inf)
+        .repeat(len(built), 1, 1),
         table("start", -np.inf),
         table("end", -np.inf),
     )

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from accent_torch.evaluation.intervals import Estimate, resample, speaker_of
-from accent_torch.evaluation.results import Prediction
+from accent_torch.model.predictions import Prediction
 from accent_torch.ops import scores
 
 HEADLINE = {"uar": "UAR", "mean_f1": "mean F1", "accuracy": "accuracy"}

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from accent_torch.classifier import Classifier, Model
 from accent_torch.data.manifest import Row
+from accent_torch.data.splits import CrossValidation, Fold, Protocol, deal, in_splits, plan
 from accent_torch.errors import InputError
-from accent_torch.evaluation.splits import CrossValidation, Fold, Protocol, deal, in_splits, plan
 from accent_torch.frontends import SpeechFrames
-from accent_torch.heads import Head, PhoneLDA, PhoneRecognisers, VisualWords
+from accent_torch.heads import Head, PhoneRecognisers
+from accent_torch.model.classifier import Classifier, Model
 
 # Table 2 of Georgakis, Petridis and Pantic, on MOBIO: words, then the F1 of native and of non-native speech, mean F1,
 # UAR and accuracy in percent.
@@ -56,11 +56,11 @@ def paper_protocol(
 ) -> tuple[Protocol, list[Row], Sequence[Fold], list[Variant]]:
     """The protocol, rows, folds and variants of the paper whose method the recipe is."""
     recipe, *others = model.streams
-    head = None if others else recipe.head
-    if isinstance(head, VisualWords):
+    paper = "" if others else recipe.head.paper
+    if paper == "visual":
         variants = [Variant(name.upper(), _changed(recipe, descriptor=name)) for name in MOBIO]
         return protocol or "holdout", *plan(rows, protocol or "holdout", folds, seed), variants
-    if not isinstance(head, PhoneLDA):
+    if paper != "audio":
         raise InputError("A paper's protocol needs that paper's head: VisualWords or PhoneLDA. Leave out --config.")
 
     protocol = protocol or "loso"

@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from accent_torch.classifier import Classifier
-from accent_torch.data import phones
-from accent_torch.data.features import Batch, Batches
 from accent_torch.data.manifest import Row
-from accent_torch.frontends.segments import FEATURES
-from accent_torch.heads import PhoneLDA, SegmentHead
-from accent_torch.ragged import Ragged, ranges
-from accent_torch.workspace import Extracted
+from accent_torch.extraction.workspace import Extracted
+from accent_torch.heads import SegmentHead
+from accent_torch.model.classifier import Classifier
+from accent_torch.phonetics import phones
+from accent_torch.phonetics.phones import FEATURES
+from accent_torch.ragged import Batch, Ragged, ranges
+from accent_torch.store.features import Batches
 
 ACOUSTIC = FEATURES[: -len(phones.CONTEXTS)]
 MIN_TOKENS = 10
@@ -175,9 +175,8 @@ def _tally(head: SegmentHead, batch: Batch, rows: Sequence[Row], classes: Sequen
     if len(codes):
         own = segments.values[:, :-1]
         tally.wins = by_phone(((own.gather(1, label[:, None]) - own).sign() + 1) / 2)
-        if isinstance(head, PhoneLDA):
-            vectors, groups = (part[votes] for part in head.segment_vectors(batch))
-            seen, used = vectors[:, : len(ACOUSTIC)].double(), head.selected[head.routes[groups], : len(ACOUSTIC)]
+        if acoustics := head.acoustics(batch):
+            seen, used = acoustics[0][votes].double(), acoustics[1][votes]
             tally.moments = by_phone(torch.stack([used, used * seen, used * seen.square()], 1))
     return tally
 

@@ -9,18 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accent_torch.data.decoder import Reader
-from accent_torch.data.digests import Digests
-from accent_torch.data.features import Batch
 from accent_torch.data.manifest import Row
+from accent_torch.data.splits import CrossValidation, Fold, deal
 from accent_torch.estimators.lda import LDA, Moments
-from accent_torch.evaluation.cues import Cues, read_cues
 from accent_torch.evaluation.intervals import Estimate
 from accent_torch.evaluation.metrics import score
-from accent_torch.evaluation.results import Prediction
-from accent_torch.evaluation.splits import CrossValidation, Fold, deal
+from accent_torch.extraction.workspace import Extracted, Workspace
 from accent_torch.frontends import FrontEnd
-from accent_torch.workspace import Extracted, Workspace
+from accent_torch.media.batches import MediaBatch
+from accent_torch.media.cues import read_cues
+from accent_torch.media.decoder import Reader
+from accent_torch.model.predictions import Prediction
+from accent_torch.ragged import Batch
+from accent_torch.store.digests import Digests
 
 CUES = {"duration": "duration", "pauses": "the background noise in the pauses", "format": "the recording format"}
 _RIDGE = 0.05  # of a feature's variance within classes, so that one which parts them clearly outweighs the others
@@ -73,9 +74,9 @@ class CueFeatures(FrontEnd):
         return read_cues
 
     def forward(
-        self, items: Sequence[Sequence[Cues]], states: Sequence[None], columns: Collection[str]
+        self, batch: MediaBatch, states: Sequence[None], columns: Collection[str]
     ) -> tuple[Batch, Sequence[None]]:
-        return {cue: self.ragged([getattr(item[0], cue) for item in items]) for cue in CUES}, states
+        return {cue: batch.by_recording(cue) for cue in CUES}, states
 
 
 def extract_cues(workspace: Workspace, rows: Sequence[Row]) -> Extracted:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple
 
-from accent_torch.classifier import Classifier, Model
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
 from accent_torch.evaluation.papers import Variant
-from accent_torch.evaluation.results import Prediction
 from accent_torch.evaluation.segments import Tally, merged, tally_segments
 from accent_torch.evaluation.shortcuts import extract_cues
-from accent_torch.workspace import Extracted, Workspace
+from accent_torch.extraction.workspace import Extracted, Workspace
+from accent_torch.model.classifier import Classifier, Model
+from accent_torch.model.predictions import Prediction
 
 
 class Trial(NamedTuple):
@@ -69,6 +69,7 @@ class Study:
     cue_rows: Sequence[Row] = ()
     variants: Sequence[Variant] = ()
     excerpts: Sequence[Excerpt] = ()
+    seed: int = 0
     cues: Extracted | None = None
     _others: dict[tuple[int, Row], Extracted] = field(default_factory=dict)
     _cuts: dict[Row, list[Extracted]] = field(default_factory=lambda: defaultdict(list))
@@ -96,14 +97,14 @@ class Study:
                 for row in {row for row, _ in sources}:
                     self._cuts[row] = [extracted.take([at]) for at, (own, _) in enumerate(sources) if own == row]
 
-    def observe(self, training: Extracted | None, scored: Extracted, seed: int) -> Observation:
+    def observe(self, training: Extracted | None, scored: Extracted) -> Observation:
         cuts = [cut for row in scored.rows for cut in self._cuts.get(row, ())]
         systems = [(str(variant.classifier.head.describe()), variant.learns_from) for variant in self.variants]
         trials: dict[object, Trial | str] = {}
         for system in dict.fromkeys(systems):  # two tables may hold the same one
             assert training is not None
             try:
-                trials[system] = self._try(systems.index(system), training, scored, seed)
+                trials[system] = self._try(systems.index(system), training, scored)
             except InputError as error:
                 trials[system] = str(error)
         excerpts = self.classifier.score(_joined(cuts)) if cuts else []
@@ -111,14 +112,14 @@ class Study:
         tally = tally_segments(self.classifier, scored.streams[0])
         return Observation(tally, [trials[system] for system in systems], excerpts, alone)
 
-    def _try(self, number: int, training: Extracted, scored: Extracted, seed: int) -> Trial:
+    def _try(self, number: int, training: Extracted, scored: Extracted) -> Trial:
         _, classifier, learns_from, _ = self.variants[number]
         learnt = training.take(index for index, row in enumerate(training.rows) if learns_from(row))
         if missing := set(self.classifier.classes) - {row.label for row in learnt.rows}:
             raise InputError(f'It has no training speaker of the class "{min(missing)}".')
         if classifier.frontend is not self.classifier.frontend:
             learnt, scored = (_joined([self._others[number, row] for row in part.rows]) for part in (learnt, scored))
-        chosen = classifier.fit(learnt, seed)
+        chosen = classifier.fit(learnt, self.seed)
         speakers, given = {row.speaker for row in learnt.rows}, sum(bool(row.alignment) for row in learnt.rows)
         tally = tally_segments(classifier, scored)
         # Of a variant's segments only the single-segment accuracy is shown, and there may be hundreds of folds.

@@ -4,17 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from accent_torch.configurable import Configurable
-from accent_torch.data.decoder import Reader
-from accent_torch.data.digests import Digests
-from accent_torch.data.features import Batch
 from accent_torch.data.manifest import Row
-from accent_torch.data.store import Arrays
-from accent_torch.ragged import Ragged
+from accent_torch.estimators.configurable import Configurable
+from accent_torch.media.batches import MediaBatch
+from accent_torch.media.decoder import Reader
+from accent_torch.ops.precision import native_dtype
+from accent_torch.ragged import Batch
+from accent_torch.store.digests import Digests
+from accent_torch.store.shards import Arrays
 
 
 class FrontEnd(Configurable, ABC):
@@ -22,6 +21,13 @@ class FrontEnd(Configurable, ABC):
 
     revision = 1  # raise it when the same settings start to give other features, so that stored ones are not served
     phones_needed: str = ""  # "always", or only "to fit" the head; rows without an alignment then get an automatic one
+    half_types: tuple[torch.dtype, ...] = ()  # those in which its networks may run, the best first
+    precision: torch.dtype | None = None  # the user's choice, which extraction passes on
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What its networks run in."""
+        return self.precision if self.precision and self.half_types else native_dtype(self.device, self.half_types)
 
     def fingerprint(self) -> dict[str, Any]:
         """Everything about this front end that its features depend on."""
@@ -43,21 +49,13 @@ class FrontEnd(Configurable, ABC):
 
     @abstractmethod
     def reader(self) -> Reader:
-        """A picklable function from a row to its pieces. A piece has `nbytes` and `kind`."""
+        """A picklable function from a row to its `Piece`s."""
 
     @abstractmethod
     def forward(
-        self, items: Sequence[Sequence[Any]], states: Sequence[Any], columns: Collection[str]
+        self, batch: MediaBatch, states: Sequence[Any], columns: Collection[str]
     ) -> tuple[Batch, Sequence[Any]]:
-        """From each item's next pieces and the state that its earlier ones left (or None), to rows and new states."""
+        """From each recording's next pieces and the state that earlier ones left (or None), to rows and new states."""
 
     def check(self, features: Arrays, state: Any) -> None:
         """Raise ItemError if a finished item's features are not fit to use."""
-
-    def upload(self, arrays: Sequence[np.ndarray]) -> Tensor:
-        """Join arrays along their first axis on the device."""
-        parts = [torch.from_numpy(array).to(self.device) for array in arrays]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def ragged(self, arrays: Sequence[np.ndarray]) -> Ragged:
-        return Ragged(self.upload(arrays), torch.tensor([len(array) for array in arrays], device=self.device))

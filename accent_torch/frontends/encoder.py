@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,26 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from accent_torch.data.digests import Digests
-from accent_torch.data.features import Batch
 from accent_torch.data.manifest import Row
-from accent_torch.data.store import Arrays
-from accent_torch.data.waveforms import Window, WindowReader
 from accent_torch.errors import InputError, ItemError
-from accent_torch.frontends.pretrained import HOP, RATE, ModelFiles, Network, build_network, layer_count, up_to
 from accent_torch.frontends.sound import SoundFrontEnd
-from accent_torch.ops.chunks import in_chunks
+from accent_torch.media.batches import MediaBatch
+from accent_torch.media.waveforms import Window, WindowReader
+from accent_torch.networks.pretrained import HOP, RATE, ModelFiles, Network, build_network, layer_count, up_to
+from accent_torch.ops.memory import budget
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import span_means
+from accent_torch.ragged import Batch
+from accent_torch.store.digests import Digests
+from accent_torch.store.shards import Arrays
+from accent_torch.transfer import upload
 
 _LAYER_COLUMN = re.compile(r"(segments|stretches):([1-9]\d*)(%?)")
-_GRAIN = RATE // 4  # windows are padded to a multiple of this, so that those of one length make a batch with no mask
-_CHUNK_SAMPLES = 20 * RATE
+_GRAIN = (
+    RATE // 4
+)  # windows are filled up to a multiple of this, so that few lengths need a Fourier transform of their own
+# A group of windows may hold as much padding as takes about as long as starting another group.
+_CPU_PADDING, _GPU_PADDING = RATE // 2, 160 * RATE
 _MIN_SWING_DECIBELS = 4
 
 
@@ -41,6 +47,7 @@ class SpeechEncoder(SoundFrontEnd):
         segments: Also average over phone segments, which takes an alignment.
     """
 
+    half_types = (torch.bfloat16, torch.float16)
     kept_settings: Tensor  # what a checkpoint holds of the model, as the bytes of a JSON and a safetensors file
     kept_weights: Tensor
 
@@ -56,7 +63,7 @@ class SpeechEncoder(SoundFrontEnd):
             raise InputError("window_seconds must lie between 2 and 23.")
         self.model, self.window_seconds, self.segments = model, float(window_seconds), segments
         self.phones_needed = "always" if segments else ""
-        self._built: dict[tuple[int, torch.device], Network] = {}
+        self._built: dict[object, Network] = {}
 
     @cached_property
     def _files(self) -> ModelFiles:
@@ -97,68 +104,83 @@ class SpeechEncoder(SoundFrontEnd):
         # Whisper was trained in half precision, so its files are twice as large as they need be.
         tensors = {name: t.half() if t.half().to(t.dtype).equal(t) else t.contiguous() for name, t in tensors.items()}
         files = json.dumps(self._settings).encode(), safetensors.torch.save(tensors)
-        self.kept_settings, self.kept_weights = (
-            torch.frombuffer(bytearray(file), dtype=torch.uint8).to(self.device) for file in files
-        )
+        self.kept_settings, self.kept_weights = (torch.frombuffer(bytearray(file), dtype=torch.uint8) for file in files)
 
     def _network(self, depth: int) -> Network:
-        if (depth, self.device) not in self._built:
-            self._built = {(depth, self.device): build_network(self._settings, self._tensors(), depth, self.device)}
-        return self._built[depth, self.device]
+        if (kind := (depth, self.device, self.dtype)) not in self._built:
+            self._built = {kind: build_network(self._settings, self._tensors(), *kind)}
+        return self._built[kind]
 
     def reader(self) -> WindowReader:
         return WindowReader(self.window_seconds, self.high_hz, self.segments)
 
     @full_precision()
     def forward(
-        self, items: Sequence[Sequence[Window]], states: Sequence[None], columns: Collection[str]
+        self, batch: MediaBatch, states: Sequence[None], columns: Collection[str]
     ) -> tuple[Batch, Sequence[None]]:
-        windows, layers = [window for item in items for window in item], self._layers(columns)
-        sizes = np.array([-(-len(window.samples) // _GRAIN) * _GRAIN for window in windows])
-        means: dict[str, dict[int, Tensor]] = {name: {} for name in layers}
+        windows, layers, signals = batch.pieces, self._layers(columns), batch["samples"]
+        sizes = [-(-size // _GRAIN) * _GRAIN for size in signals.sizes]
         network = self._network(max(layers.values(), default=1))
+        signals = signals.with_values(F.pad(signals.values, (0, _GRAIN)))
 
-        def encode(chunk: Tensor) -> None:
-            indices = chunk.cpu().numpy()
-            for size in np.unique(sizes[indices]):
-                alike = indices[sizes[indices] == size].tolist()
-                for name, rows in self._means(network, [windows[index] for index in alike], size, layers).items():
-                    means[name].update(zip(alike, rows.unbind(), strict=True))
+        def inputs(alike: list[int]) -> Tensor:
+            own, size = upload(alike, self.device), sizes[alike[0]]
+            inside = torch.arange(size, device=self.device) < signals.lengths[own, None]
+            return network.inputs(self._in_band(signals.values.unfold(0, size, 1)[signals.starts[own]] * inside))
 
-        longest_first = self.upload([np.argsort(-sizes, kind="stable")])
-        if len(windows) == 1:  # then the cores had better share it
-            encode(longest_first)
-        else:
-            in_chunks(encode, longest_first, size=max(1, int(_CHUNK_SAMPLES / sizes.mean())))
-        values = {name: torch.cat([rows[index] for index in range(len(windows))]) for name, rows in means.items()}
+        def encode(group: list[int]) -> dict[str, Tensor]:
+            by_size = [inputs(list(alike)) for _, alike in groupby(group, sizes.__getitem__)]
+            return self._means(network, [windows[index] for index in group], by_size, layers)
+
+        groups = self._groups(network, sizes)
+        means, order = list(map(encode, groups)), np.argsort(np.concatenate(groups))
         plain = {"stretch": "stretches", "swing": "swing", "phone": "phones", "time": "times"}
-        batch = {
-            n: self.ragged([np.concatenate([getattr(w, plain[n]) for w in item]) for item in items]) for n in plain
-        }
+        found = {name: batch.by_recording(field) for name, field in plain.items()}
         for name in layers:
-            batch[name] = batch["time" if name.startswith("segments") else "stretch"].with_values(values[name])
-        return {name: batch[name] for name in columns}, states
+            spans = "time" if name.startswith("segments") else "stretch"
+            counts = [len(getattr(windows[index], plain[spans])) for group in groups for index in group]
+            rows = torch.cat([own[name] for own in means]).cpu().split(counts)
+            found[name] = found[spans].with_values(torch.cat([rows[place] for place in order]))
+        return {name: found[name] for name in columns}, states
 
-    def _means(self, network: Network, windows: Sequence[Window], size: int, layers: dict[str, int]) -> Batch:
-        """For windows that pad to `size` samples, the means of each layer's standardised frames."""
-        signals = self.ragged([window.samples for window in windows])
-        padded = signals.padded()
-        outputs = network(self._in_band(F.pad(padded, (0, size - padded.shape[1]))))
-        frames = outputs[0].shape[1]
-        spans = {
-            "segments": self.ragged([window.times - window.offset for window in windows]),
-            "stretches": self.ragged([window.stretches - window.offset for window in windows]),
-        }
-        batch = {}
-        for name, layer in layers.items():
-            times = spans[name.partition(":")[0]]
-            first, stop = (times.values * (RATE / HOP)).round().long().unbind(1)
-            first = first.clamp(0, frames - 1)
-            # A few frames grow a hundred times as large as the rest, and would drown their segments.
-            rows = F.layer_norm(outputs[layer - 1], outputs[0].shape[2:]).flatten(0, 1)
-            count = (stop.clamp(max=frames) - first).clamp(min=1)
-            batch[name] = times.with_values(span_means(rows, times.owners * frames + first, count).half())
-        return batch
+    def _groups(self, network: Network, sizes: Sequence[int]) -> list[list[int]]:
+        """Windows that are encoded together, the longest first."""
+        most = budget(self.device) // 2 * RATE // network.bytes_per_second
+        spare = _CPU_PADDING if self.device.type == "cpu" else _GPU_PADDING
+        groups: list[list[int]] = []
+        longest = padding = 0
+        for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+            padding += longest - sizes[index]
+            if not groups or (len(groups[-1]) + 1) * longest > most or padding > spare * network.masks_padding:
+                groups.append([])
+                longest, padding = sizes[index], 0
+            groups[-1].append(index)
+        return groups
+
+    def _means(
+        self, network: Network, windows: Sequence[Window], inputs: Sequence[Tensor], layers: dict[str, int]
+    ) -> dict[str, Tensor]:
+        """The means of each layer's standardised frames, from the inputs of the windows of each length."""
+        steps, present = np.array([part.shape[1] for part in inputs for _ in range(len(part))]), None
+        if len(inputs) > 1:
+            present = upload(np.arange(steps[0]) < steps[:, None], self.device)
+        padded = torch.cat([F.pad(part, (0, 0, 0, steps[0] - part.shape[1])) for part in inputs])
+        frames, spans, means = [network.frame_count(count) for count in steps], {}, {}
+        for kind, field in (("segments", "times"), ("stretches", "stretches")):
+            parts = []
+            for place, (window, count) in enumerate(zip(windows, frames, strict=True)):
+                first, stop = np.round((getattr(window, field) - window.offset) * (RATE / HOP)).astype(int).T
+                first = first.clip(0, count - 1)
+                parts.append([place * frames[0] + first, (stop.clip(max=count) - first).clip(min=1)])
+            bounds = np.hstack(parts)
+            spans[kind] = upload(bounds, self.device), int(bounds[1].sum())
+        for layer, output in enumerate(network.layers(padded, present, max(layers.values(), default=1)), 1):
+            for name in (name for name in layers if layers[name] == layer):
+                # A few frames grow a hundred times as large as the rest, and would drown their segments.
+                rows = F.layer_norm(output, output.shape[2:]).flatten(0, 1)
+                places, total = spans[name.partition(":")[0]]
+                means[name] = span_means(rows, places[0], places[1], total).half()
+        return means
 
     def _in_band(self, waveforms: Float[Tensor, "window sample"]) -> Float[Tensor, "window sample"]:
         """Faded out over the 200 Hz below `high_hz`, and brought to one level."""
@@ -168,10 +190,12 @@ class SpeechEncoder(SoundFrontEnd):
         return 0.05 * filtered / filtered.std(1, keepdim=True).clamp(min=1e-6)
 
     def check(self, features: Arrays, state: Any) -> None:
+        if any(np.isnan(rows).any() for rows in features.values()):
+            raise ItemError("encoder overflowed", "give --trainer.precision 32")
         # A single word has no pause, so its level may be steady too.
         if np.ptp(features["stretch"]) >= 1 and features["swing"].max() < _MIN_SWING_DECIBELS:
             raise ItemError("no speech", "the level hardly changes")
 
 
 def _bytes(tensor: Tensor) -> bytes:
-    return tensor.cpu().numpy().tobytes()
+    return tensor.numpy().tobytes()

@@ -3,23 +3,27 @@
 from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accent_torch.data.digests import Digests
-from accent_torch.data.features import Batch
 from accent_torch.data.manifest import Row
-from accent_torch.data.store import Arrays
-from accent_torch.data.video import VideoPiece, VideoReader
 from accent_torch.errors import InputError, ItemError
 from accent_torch.frontends.base import FrontEnd
-from accent_torch.frontends.face_weights import HASHES, are_genuine, face_weights
-from accent_torch.frontends.faces import MAX_FACES, Frames
-from accent_torch.frontends.mouth_roi import MIN_FACE_PIXELS, MouthROI, is_blank, shrink
-from accent_torch.frontends.tracker import FaceTracker
+from accent_torch.media.batches import MediaBatch
+from accent_torch.media.video import VideoReader
+from accent_torch.networks.face_weights import HASHES, are_genuine, face_weights
+from accent_torch.networks.faces import MAX_FACES, Frames
+from accent_torch.networks.tracker import FaceTracker
+from accent_torch.ops.chunks import joined
 from accent_torch.ops.descriptors import DESCRIPTORS, ROI_SIZE
+from accent_torch.ops.mouth_roi import MIN_FACE_PIXELS, MouthROI, is_blank, shrink
 from accent_torch.ops.precision import full_precision
-from accent_torch.ragged import Ragged
+from accent_torch.ragged import Batch, Ragged
+from accent_torch.store.digests import Digests
+from accent_torch.store.shards import Arrays
+from accent_torch.transfer import upload
 
 Output = Literal["dct", "dwt", "lbp", "hog", "difference", "roi", "landmarks", "lips"]
 _MIN_DIFFERENCES = 3
@@ -35,9 +39,9 @@ class ClipState(NamedTuple):
     """What the earlier pieces of a clip leave for the next."""
 
     memory: Tensor  # the tracker's
-    roi: Tensor  # the last frame's
-    time: Tensor  # the last frame's, or NaN if its ROI is unusable
-    troubles: Tensor  # the frames with each of the troubles
+    roi: Tensor  # the last frame's, on the device
+    time: float  # the last frame's, or NaN if its ROI is unusable
+    troubles: np.ndarray  # the frames with each of the troubles
 
 
 class MouthFeatures(FrontEnd):
@@ -49,6 +53,7 @@ class MouthFeatures(FrontEnd):
         outputs: What to store besides what the head needs. All of it comes from one pass over the video.
     """
 
+    half_types = (torch.float16, torch.bfloat16)
     detector_weights: Tensor
     mesh_weights: Tensor
 
@@ -59,7 +64,7 @@ class MouthFeatures(FrontEnd):
         self.frame_rate, self.trim_silence, self.outputs = float(frame_rate), trim_silence, list(outputs)
         self.roi = MouthROI()
         # Built on first use, and kept out of the state dict: the checkpoint holds the tracker's files instead.
-        self._built: dict[tuple[str, torch.device], nn.Module] = {}
+        self._built: dict[object, nn.Module] = {}
 
     def fingerprint(self) -> dict[str, Any]:
         settings = super().fingerprint() | {"weights": list(HASHES.values())}
@@ -82,86 +87,81 @@ class MouthFeatures(FrontEnd):
             self._fetch()
 
     def _fetch(self) -> None:
-        files = [torch.frombuffer(bytearray(content), dtype=torch.uint8) for content in face_weights()]
-        self.detector_weights, self.mesh_weights = (file.to(self.device) for file in files)
+        self.detector_weights, self.mesh_weights = (
+            torch.frombuffer(bytearray(file), dtype=torch.uint8) for file in face_weights()
+        )
 
     def _part(self, name: str) -> nn.Module:
-        if (name, self.device) not in self._built:
+        if (kind := (name, self.device, self.dtype)) not in self._built:
             if name == "tracker":
                 if not len(self.mesh_weights):
                     self._fetch()
-                files = [file.cpu().numpy().tobytes() for file in (self.detector_weights, self.mesh_weights)]
+                files = [file.numpy().tobytes() for file in (self.detector_weights, self.mesh_weights)]
                 if not are_genuine(files):
                     raise InputError("The face tracker's weights in this checkpoint are damaged.")
             with torch.device("cpu"):
-                part = FaceTracker(*files) if name == "tracker" else DESCRIPTORS[name]()
-            self._built[name, self.device] = part.to(self.device)
-        return self._built[name, self.device]
+                part = FaceTracker(files[0], files[1], self.dtype) if name == "tracker" else DESCRIPTORS[name]()
+            self._built[kind] = part.to(self.device, non_blocking=True)
+        return self._built[kind]
 
     def reader(self) -> VideoReader:
         return VideoReader(self.frame_rate, self.trim_silence)
 
     @full_precision()
     def forward(
-        self, items: Sequence[Sequence[VideoPiece]], states: Sequence[ClipState | None], columns: Collection[str]
-    ) -> tuple[Batch, list[ClipState]]:
-        pieces = [piece for item in items for piece in item]
-        lengths = torch.tensor([sum(len(piece.times) for piece in item) for item in items], device=self.device)
-        times = Ragged(self.upload([piece.times for piece in pieces]), lengths)
-        luma = self._planes([piece.luma for piece in pieces])
-        memory, last_roi, last_time, troubles = map(
-            torch.stack, zip(*(state or self._fresh() for state in states), strict=True)
-        )
+        self, batch: MediaBatch, states: Sequence[ClipState | None], columns: Collection[str]
+    ) -> tuple[Batch, Sequence[ClipState | None]]:
+        first, luma, device = batch.pieces[0], batch["luma"].values, self.device
+        clips = batch.by_recording("times")
+        nobody = torch.full((1 + MAX_FACES, 4), torch.nan, device="cpu")
+        fresh = ClipState(nobody, self._here.new_zeros(ROI_SIZE, ROI_SIZE), np.nan, np.zeros(3))
+        memories, last_rois, last_times, troubles = zip(*(state or fresh for state in states), strict=True)
 
-        if pieces[0].mouth_only:
-            rois = shrink(luma.float())
-            points = rois.new_empty(len(rois), 0, 3)
-            trouble = is_blank(rois)[:, None] & torch.tensor([False, False, True], device=self.device)
+        if first.mouth_only:
+            rois = joined(lambda part: shrink(part.float()), luma, size=64, row_bytes=5 * luma[0].numel())
+            points, trouble = rois.new_empty(len(rois), 0, 3), F.pad(is_blank(rois)[:, None], (2, 0))
         else:
-            if pieces[0].points is None:
-                frames = Frames(luma, self._planes([piece.chroma for piece in pieces]))
-                points, memory = self._part("tracker")(frames, lengths, memory)
+            if first.points is None:
+                frames = Frames(luma, batch["chroma"].values)
+                points, memories = self._part("tracker")(frames, clips.lengths, torch.stack(memories))
             else:
-                points = self.upload([piece.points for piece in pieces if piece.points is not None])
+                points = upload(batch.by_recording("points").values, device)
             rois, trouble = self.roi(luma, points)
 
-        usable = ~trouble.any(1)
-        usable_times = times.values.where(usable, torch.nan)
-        previous_roi, previous_time = rois.roll(1, 0), usable_times.roll(1, 0)
-        previous_roi[times.starts], previous_time[times.starts] = last_roi, last_time
+        # Which frames are kept is worked out on the host, after this one wait.
+        flags, starts = trouble.cpu().numpy(), clips.starts.numpy()
+        usable, last = ~flags.any(1), starts + clips.sizes - 1
+        times = np.where(usable, clips.values.numpy(), np.nan)
+        previous_times, previous_rois = np.roll(times, 1), rois.roll(1, 0)
+        previous_times[starts], previous_rois[upload(starts, device)] = last_times, torch.stack(last_rois)
         # Only frames that follow each other closely are subtracted, so a gap never turns into a difference image.
-        moving = usable_times - previous_time <= max(2.5 / self.frame_rate, 0.15)
-        differences = times.with_values(rois - previous_roi).select(moving)
+        moving = times - previous_times <= max(2.5 / self.frame_rate, 0.15)
 
-        batch = {"time": times.select(moving), "frame_time": times.select(usable)}
+        def only(kept: Any, values: Tensor) -> Ragged:
+            rows = values.index_select(0, upload(np.flatnonzero(kept), values.device))
+            return Ragged.of(rows, np.add.reduceat(kept, starts, dtype=int).tolist())
+
+        differences = only(moving, rois - previous_rois)
+        found = {"time": only(moving, clips.values), "frame_time": only(usable, clips.values)}
         for name in DESCRIPTORS.keys() & columns:
             rows = differences.values if len(differences.values) else rois[:1]  # convolutions want a frame at least
-            batch[name] = differences.with_values(self._part(name)(rows)[: len(differences.values)])
+            found[name] = differences.with_values(self._part(name)(rows)[: len(differences.values)])
         if "difference" in columns:
-            batch["difference"] = differences.with_values(differences.values.half())
+            found["difference"] = differences.with_values(differences.values.half())
         if "lips" in columns:  # a video that is cropped to the mouth has no points
-            shapes = rois.new_zeros(len(rois), 32) if pieces[0].mouth_only else self.roi.lips(points)
-            batch["lips"] = times.with_values(shapes).select(moving)
+            found["lips"] = only(moving, rois.new_zeros(len(rois), 32) if first.mouth_only else self.roi.lips(points))
         if "roi" in columns:
-            batch["roi"] = times.with_values((rois * 255).round().clamp(0, 255).byte()).select(usable)
-        if "landmarks" in columns:
-            scale = rois.new_tensor([[*item[0].scale, item[0].scale[0]] for item in items])[times.owners, None]
-            batch["landmarks"] = times.with_values(_in_source_pixels(points, scale)).select(usable)
+            found["roi"] = only(usable, (rois * 255).round().clamp(0, 255).byte())
+        if "landmarks" in columns:  # in the source's pixels, so the decoder's scaling is undone
+            scales = np.repeat([[*own[0].scale, own[0].scale[0]] for own in batch.recordings], clips.sizes, 0)
+            scale, centre = (
+                upload(part, device, points.dtype)[..., : points.shape[2]] for part in (scales, [0.5, 0.5, 0])
+            )
+            found["landmarks"] = only(usable, (points + centre) / scale[:, None] - centre)
 
-        last = times.starts + lengths - 1
-        troubles = troubles + times.with_values(trouble.float()).sum()
-        return batch, [
-            ClipState(*state) for state in zip(memory, rois[last], usable_times[last], troubles, strict=True)
-        ]
-
-    def _planes(self, planes: Sequence[Any]) -> Tensor:
-        """As `upload`, but those from the GPU's decoder are on the device already."""
-        parts = [torch.as_tensor(part, device=self.device) for part in planes]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def _fresh(self) -> ClipState:
-        nothing = self._here.new_full((1 + MAX_FACES, 4), torch.nan)
-        return ClipState(nothing, nothing.new_zeros(ROI_SIZE, ROI_SIZE), nothing[0, 0].double(), nothing.new_zeros(3))
+        counts = troubles + np.add.reduceat(flags, starts, dtype=int)
+        kept = zip(memories, rois[upload(last, device)], times[last], counts, strict=True)
+        return found, [ClipState(*state) for state in kept]
 
     def check(self, features: Arrays, state: ClipState) -> None:
         troubles, usable = state.troubles.tolist(), len(features["frame_time"])
@@ -171,9 +171,3 @@ class MouthFeatures(FrontEnd):
             raise ItemError(reason, f"{usable} of {frames} frames are usable; {advice}")
         if too_few:
             raise ItemError("too few frames", f"it needs {_MIN_DIFFERENCES + 1} successive frames that differ")
-
-
-def _in_source_pixels(points: Tensor, scale: Tensor) -> Tensor:
-    """Undo the decoder's scaling."""
-    centre = points.new_tensor([0.5, 0.5, 0])[: points.shape[2]]
-    return (points + centre) / scale[..., : points.shape[2]] - centre

@@ -6,17 +6,15 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from accent_torch.data import phones
-from accent_torch.data.features import Batch
-from accent_torch.data.speech import SpeechPiece, SpeechReader
 from accent_torch.frontends.sound import SoundFrontEnd
+from accent_torch.media.batches import MediaBatch
+from accent_torch.media.speech import SpeechReader
 from accent_torch.ops.cepstra import FRAMES_PER_SECOND, Cepstra
 from accent_torch.ops.pitch import REACH_FRAMES, Pitch
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import span_means
-from accent_torch.ragged import Ragged
-
-FEATURES = (*(f"MFCC {n}" for n in range(1, 13)), "log energy", "log duration", "F0", "F0 slope", *phones.CONTEXTS)
+from accent_torch.ragged import Batch, Ragged
+from accent_torch.transfer import upload
 
 
 class SegmentFeatures(SoundFrontEnd):
@@ -40,18 +38,12 @@ class SegmentFeatures(SoundFrontEnd):
         return SpeechReader(self.sample_rate, self.high_hz, margin_seconds=(REACH_FRAMES + 3) / FRAMES_PER_SECOND)
 
     def forward(
-        self, items: Sequence[Sequence[SpeechPiece]], states: Sequence[None], columns: Collection[str]
+        self, batch: MediaBatch, states: Sequence[None], columns: Collection[str]
     ) -> tuple[Batch, Sequence[None]]:
-        pieces = [piece for item in items for piece in item]
-        signals = self.ragged([piece.samples for piece in pieces])
-        spans = self.ragged([piece.times - piece.offset for piece in pieces])
-        values = {
-            "vector": self.vectors(signals, spans, self.upload([piece.contexts for piece in pieces])),
-            "phone": self.upload([piece.phones for piece in pieces]),
-            "time": self.upload([piece.times for piece in pieces]),
-        }
-        counts = spans.lengths.new_tensor([sum(len(piece.times) for piece in item) for item in items])
-        return {column: Ragged(rows, counts) for column, rows in values.items()}, states
+        spans = Ragged.from_arrays([piece.times - piece.offset for piece in batch.pieces], self.device)
+        vectors = self.vectors(batch["samples"], spans, upload(batch.by_recording("contexts").values, self.device))
+        times = batch.by_recording("times")
+        return {"vector": Ragged.of(vectors, times.sizes), "phone": batch.by_recording("phones"), "time": times}, states
 
     @full_precision()
     def vectors(

@@ -3,11 +3,11 @@
 from abc import ABC
 from collections.abc import Collection
 
-from accent_torch.data.digests import Digests
+from accent_torch.data.given_phones import alignment_names
 from accent_torch.data.manifest import Row
-from accent_torch.data.speech import alignment_names
 from accent_torch.errors import InputError
 from accent_torch.frontends.base import FrontEnd
+from accent_torch.store.digests import Digests
 
 
 class SoundFrontEnd(FrontEnd, ABC):
@@ -22,7 +22,7 @@ class SoundFrontEnd(FrontEnd, ABC):
 
     def inputs(self, row: Row, digests: Digests) -> object:
         if not row.alignment:
-            return row.aligned and row.aligned.key
+            return row.aligned or None
         path = row.locate(row.alignment)
         return digests.of(path), path.suffix.lower(), row.tier or [row.speaker, *alignment_names(row)]
 

@@ -9,10 +9,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 
-from accent_torch.configurable import Configurable
-from accent_torch.data.features import Batch
 from accent_torch.errors import Failure
-from accent_torch.ragged import Ragged
+from accent_torch.estimators.configurable import Configurable
+from accent_torch.ragged import Batch, Ragged
 
 Scorer = Callable[[Batch], Float[Tensor, "item class"]]
 
@@ -51,7 +50,14 @@ class Head(Configurable, ABC):
     least_amount: ClassVar[float] = 0  # less is too little speech, unless the training clips are about as short
     least_crop: ClassVar[float] = float("inf")  # calibration also scores excerpts of at least this many rows
     context: ClassVar[float] = 0  # the amount of speech around it that each row of its features has heard
-    knobs: ClassVar[Mapping[str, Constraint]] = {}  # the buffers that fine-tuning may change, and their ranges
+    tunable: ClassVar[Mapping[str, Constraint]] = {}  # the buffers that fine-tuning may change, and their ranges
+    paper: ClassVar[str] = ""  # "visual" or "audio", if it is that paper's method
+
+    def __init_subclass__(cls) -> None:
+        """The manual up to version 0.2.1 gave two members other names."""
+        for old, new in (("knobs", "tunable"), ("understudy", "without_fold")):
+            if old in vars(cls):
+                setattr(cls, new, vars(cls)[old])
 
     @property
     @abstractmethod
@@ -68,10 +74,10 @@ class Head(Configurable, ABC):
         """Choose and solve, reading the batches as often as needed. Returns what was chosen, as JSON values."""
 
     def solve(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> None:
-        """Learn from the final items again, keeping what `fit` chose. Gradients reach the `knobs`."""
+        """Learn from the final items again, keeping what `fit` chose. Gradients reach the `tunable` buffers."""
         self.fit(batches, targets, seed)
 
-    def understudy(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
+    def without_fold(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
         """The `evidence` of this head as solved without one fold of the items that it was last solved on."""
         (other := deepcopy(self)).solve(batches, targets.without(fold), seed)
         return other.evidence
@@ -104,6 +110,12 @@ class SegmentHead(Head, ABC):
     @abstractmethod
     def segment_scores(self, batch: Batch) -> Ragged:
         """Each segment's weighted log posteriors, (segment, class). A segment that casts no vote has zeros."""
+
+    def acoustics(
+        self, batch: Batch
+    ) -> tuple[Float[Tensor, "segment feature"], Bool[Tensor, "segment feature"]] | None:
+        """If it reads the audio paper's acoustic features: their values, and those that score each segment."""
+        return None
 
     def running_scores(self, batch: Batch) -> Ragged:
         """The accumulated score after each segment, (segment, class)."""

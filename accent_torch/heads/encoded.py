@@ -10,7 +10,6 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.distributions import constraints
 
-from accent_torch.data.features import Batch
 from accent_torch.errors import InputError
 from accent_torch.estimators.calibration import best_scale, cross_entropy, smoothed
 from accent_torch.estimators.sampling import balanced_sample
@@ -18,7 +17,7 @@ from accent_torch.estimators.shared_lda import SharedLDA, SharedMoments
 from accent_torch.heads.base import Head, Targets
 from accent_torch.heads.phonewise import Phonewise
 from accent_torch.ops.precision import full_precision
-from accent_torch.ragged import Ragged
+from accent_torch.ragged import Batch, Ragged
 
 _LAYERS = ("58%", "67%", "83%", "100%")
 _MAX_CELLS = 100_000
@@ -137,7 +136,7 @@ class DeepPhoneLDA(LayerLDA, Phonewise):
     """
 
     span, beside, context = "segments", "phone", 120
-    knobs: ClassVar[Mapping[str, Any]] = {"votes": constraints.positive} | dict.fromkeys(
+    tunable: ClassVar[Mapping[str, Any]] = {"votes": constraints.positive} | dict.fromkeys(
         ["shrinkage", "borrowed"], constraints.unit_interval
     )
     _members = Phonewise._members
@@ -192,7 +191,7 @@ class PooledLDA(LayerLDA):
     """
 
     span, beside, unit, least_amount, least_crop, context = "stretches", "stretch", "seconds", 0.5, 1, 14
-    knobs: ClassVar[Mapping[str, Any]] = {"shrinkage": constraints.unit_interval}
+    tunable: ClassVar[Mapping[str, Any]] = {"shrinkage": constraints.unit_interval}
 
     def __init__(
         self, layers: Sequence[int | str] | int = _LAYERS, shrinkages: Sequence[float] = (0.1, 0.3, 0.6, 0.9)

@@ -8,13 +8,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from accent_torch.data.features import Batch
 from accent_torch.errors import InputError
 from accent_torch.estimators.sampling import Reservoir, balanced_sample
 from accent_torch.estimators.svm import SVM
 from accent_torch.heads.base import Head, Scorer, Targets
 from accent_torch.ops.precision import full_precision
-from accent_torch.ragged import Ragged
+from accent_torch.ragged import Batch, Ragged
 
 _TUNING_CLIPS = 1500
 
@@ -64,7 +63,7 @@ class HistogramSVM(Head, ABC):
         points = rows_of(self.embed, batches, targets, learning)
         self.svm.fit(points, targets.labels[learning], self.cost, self.gamma)
 
-    def understudy(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
+    def without_fold(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
         other = deepcopy(self)
         other.max_clips = min(self.max_clips, _TUNING_CLIPS)
         other.solve(batches, targets.without(fold), seed)

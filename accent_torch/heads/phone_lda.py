@@ -11,18 +11,17 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.distributions import constraints
 
-from accent_torch.data import phones
-from accent_torch.data.features import Batch
 from accent_torch.errors import InputError
 from accent_torch.estimators.lda import LDA, Moments
 from accent_torch.estimators.selection import NestedLDA, rank, screen, smallest_size
-from accent_torch.frontends.segments import FEATURES
 from accent_torch.heads.base import Scorer, Targets
 from accent_torch.heads.phonewise import BROAD, Phonewise
 from accent_torch.ops.groups import group_means
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import neighbours
-from accent_torch.ragged import Ragged
+from accent_torch.phonetics import phones
+from accent_torch.phonetics.phones import FEATURES
+from accent_torch.ragged import Batch, Ragged
 
 _ACOUSTIC = len(FEATURES) - len(phones.CONTEXTS)
 _RHYTHM = ("log energy", "log duration")
@@ -49,7 +48,8 @@ class PhoneLDA(Phonewise):
         contexts: Use the attributes of the phones on either side. Learnt from one text, they mislead on another.
     """
 
-    knobs: ClassVar[Mapping[str, Any]] = {"shrinkages": constraints.unit_interval, "votes": constraints.positive}
+    tunable: ClassVar[Mapping[str, Any]] = {"shrinkages": constraints.unit_interval, "votes": constraints.positive}
+    paper = "audio"
     typical: Tensor  # (group, dim) the mean vector, which stands in for missing F0
     spread: Tensor  # (acoustic dim,) of the departures from it
     selected: Tensor  # (group, feature)
@@ -108,6 +108,10 @@ class PhoneLDA(Phonewise):
             parts.append((beat * (around != departures.positions()[:, None])[..., None]).flatten(1))
         return torch.cat(parts, 1), groups
 
+    def acoustics(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        vectors, groups = self.segment_vectors(batch)
+        return vectors[:, :_ACOUSTIC], self.selected[self.routes[groups], :_ACOUSTIC]
+
     @full_precision()
     def fit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> dict[str, Any]:
         self._take_inventory(batches, targets)
@@ -130,7 +134,7 @@ class PhoneLDA(Phonewise):
         self.lda = self._discriminants(final, self.selected & screen(final))
 
     @full_precision()
-    def understudy(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
+    def without_fold(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
         """Its features are ranked without that fold too."""
         count = len(self.votes)
         lda = self._discriminants(self._held_out[fold * count : (fold + 1) * count], self._held_selected[fold])

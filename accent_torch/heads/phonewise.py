@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from accent_torch.data import phones
-from accent_torch.data.features import Batch
 from accent_torch.errors import Failure, InputError
-from accent_torch.frontends.frames import phone_units
 from accent_torch.heads.base import SegmentHead, Targets
-from accent_torch.ragged import Ragged
+from accent_torch.phonetics import phones
+from accent_torch.phonetics.units import phone_units
+from accent_torch.ragged import Batch, Ragged
 
 BROAD = len(phones.BROAD_CLASSES)
 

@@ -9,18 +9,18 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from accent_torch.data import phones
-from accent_torch.data.features import Batch
 from accent_torch.errors import Failure, InputError
 from accent_torch.estimators.hmm import state_families
 from accent_torch.estimators.mixtures import Mixtures
 from accent_torch.estimators.sampling import Reservoir
 from accent_torch.estimators.topology import STATES, loop_graphs, self_loops
-from accent_torch.frontends.frames import has_speech, hmm_features, phone_families, phone_states
 from accent_torch.heads.base import Head, Scorer, Targets
 from accent_torch.ops import trellis
 from accent_torch.ops.precision import full_precision
-from accent_torch.ragged import Ragged, ranges
+from accent_torch.ops.speech_frames import has_speech, hmm_features
+from accent_torch.phonetics import phones
+from accent_torch.phonetics.units import phone_families, phone_states
+from accent_torch.ragged import Batch, Ragged, ranges
 
 _SCALE = 0.25
 _STRETCH_FRAMES = 500  # recordings are scored in stretches, so that one long one does not hold up the batch
@@ -97,7 +97,7 @@ class PhoneRecognisers(Head):
         means[:, -1] = self.shared.means[-1]  # the sound of the pauses tells of the room, not of the accent
         return means, F.normalize(pairs + 20 * F.normalize(pairs.sum(0) + 0.5, 1, -1), 1, -1).log()
 
-    def understudy(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
+    def without_fold(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
         others = torch.arange(len(self._pairs), device=self.device) != fold + 1
         return partial(self._likelihoods, *self._adapt(self._statistics[others].sum(0), self._pairs[others].sum(0)))
 

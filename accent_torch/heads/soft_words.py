@@ -10,7 +10,6 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.distributions import constraints
 
-from accent_torch.data.features import Batch
 from accent_torch.errors import InputError
 from accent_torch.estimators.calibration import best_scale, cross_entropy, smoothed
 from accent_torch.estimators.kmeans import kmeans
@@ -19,7 +18,7 @@ from accent_torch.heads.base import Targets
 from accent_torch.heads.histogram_svm import HistogramSVM, rows_of
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import part_means, stack_neighbours, subtract_mean
-from accent_torch.ragged import Ragged
+from accent_torch.ragged import Batch, Ragged
 
 Descriptor = Literal["dct", "dwt", "lbp", "hog", "still-dct", "still-dwt", "lips"]
 _STEPS = ("scaling", "soft assignment", "time order", "lip shape")
@@ -43,7 +42,7 @@ class SoftWords(HistogramSVM):
         max_clips: The SVM sees a sample, as even across classes as it can be, if there are more clips than this.
     """
 
-    knobs: ClassVar[Mapping[str, Any]] = {"vocabularies": constraints.real} | dict.fromkeys(
+    tunable: ClassVar[Mapping[str, Any]] = {"vocabularies": constraints.real} | dict.fromkeys(
         ["cost", "gamma", "reach", "weights"], constraints.positive
     )
     kept: Tensor  # (step + descriptor,)

@@ -7,7 +7,6 @@ from jaxtyping import Float
 from torch import Tensor
 from torch.distributions import constraints
 
-from accent_torch.data.features import Batch
 from accent_torch.errors import InputError
 from accent_torch.estimators.kmeans import kmeans, nearest
 from accent_torch.estimators.pca import PCA
@@ -16,7 +15,7 @@ from accent_torch.heads.histogram_svm import HistogramSVM, rows_of
 from accent_torch.ops import scores
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import histograms, stack_neighbours, subtract_mean
-from accent_torch.ragged import Ragged
+from accent_torch.ragged import Batch, Ragged
 
 
 class VisualWords(HistogramSVM):
@@ -33,7 +32,8 @@ class VisualWords(HistogramSVM):
         max_clips: The SVM sees a sample, as even across classes as it can be, if there are more clips than this.
     """
 
-    knobs: ClassVar[Mapping[str, Any]] = {"cost": constraints.positive, "gamma": constraints.positive}
+    tunable: ClassVar[Mapping[str, Any]] = {"cost": constraints.positive, "gamma": constraints.positive}
+    paper = "visual"
     vocabulary: Tensor
 
     def __init__(

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accent_torch.evaluation.intervals import Estimate, resample
-from accent_torch.evaluation.results import Prediction
 from accent_torch.listening.answers import Answer
+from accent_torch.model.predictions import Prediction
 
 _QUARTERS = ("first quarter", "second quarter", "third quarter", "last quarter")
 

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from accent_torch.data.files import write_csv
-from accent_torch.data.tables import parse_seconds, read_table
 from accent_torch.errors import InputError
+from accent_torch.formats.files import write_csv
+from accent_torch.formats.tables import parse_seconds, read_table
 
 STRENGTHS = ("none", "slight", "moderate", "strong", "very strong")
 _KEY_COLUMNS = ("segment", "recording", "speaker", "label", "start", "end")

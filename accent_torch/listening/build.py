@@ -9,13 +9,13 @@ from pathlib import Path
 
 import jinja2
 
-from accent_torch.data.files import write_file
+from accent_torch.data import splits
 from accent_torch.data.manifest import Row, near_duplicates
 from accent_torch.errors import InputError
-from accent_torch.evaluation import splits
-from accent_torch.evaluation.results import summarise
+from accent_torch.formats.files import write_file
 from accent_torch.listening.answers import STRENGTHS, Segment, write_key
 from accent_torch.listening.excerpts import Cutter, as_wav
+from accent_torch.model.predictions import summarise
 
 
 def key_beside(folder: Path) -> Path:

@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from accent_torch.data.audio import SILENCE, Samples, speech_span
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, ItemError
-from accent_torch.evaluation.cues import samples_of, span_seconds
+from accent_torch.media.audio import SILENCE, Samples, speech_span
+from accent_torch.media.cues import samples_of, span_seconds
 
 MIN_SECONDS = 0.5
 _LEVEL = 0.05  # root mean square, of full scale

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torchaudio.functional import create_dct, melscale_fbanks
 
 from accent_torch.ops.chunks import joined
+from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import windows
 from accent_torch.ragged import Ragged
 
@@ -49,9 +50,10 @@ class Cepstra(nn.Module):
         self.register_buffer("filters", filters, persistent=False)
         self.register_buffer("transform", transform, persistent=False)
 
+    @full_precision()
     def forward(self, signals: Ragged) -> Ragged:
         frames = windows(signals, len(self.window), self.hop)
-        return frames.with_values(joined(self._coefficients, frames.values, size=1024))
+        return frames.with_values(joined(self._coefficients, frames.values, size=1024, row_bytes=20 * self.fft_size))
 
     def _coefficients(self, frames: Tensor) -> Tensor:
         return (power_spectrum(frames * self.window, self.fft_size) @ self.filters + _FLOOR).log() @ self.transform

@@ -1,13 +1,16 @@
 """Sums of probabilities kept as logarithms. On a CPU, torch's own spend most of their time on terms that underflow."""
 
+import torch
 from torch import Tensor
 
 NEGLIGIBLE = -40.0
 
 
-def log_sum(parts: Tensor, dim: int) -> Tensor:
+def log_sum(parts: Tensor, dim: int, out: Tensor | None = None) -> Tensor:
     best = parts.amax(dim, keepdim=True)
-    return (parts - best).nan_to_num_(0).clamp_(min=NEGLIGIBLE).exp_().sum(dim).log_().add_(best.squeeze(dim))
+    return torch.add(
+        (parts - best).nan_to_num_(0).clamp_(min=NEGLIGIBLE).exp_().sum(dim).log_(), best.squeeze(dim), out=out
+    )
 
 
 def log_add(a: Tensor, b: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from accent_torch.ops.cepstra import FRAMES_PER_SECOND, power_spectrum
 from accent_torch.ops.chunks import in_chunks
+from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import windows
 from accent_torch.ragged import Ragged
 
@@ -47,9 +48,11 @@ class Pitch(nn.Module):
         self.register_buffer("cosines", cosines.float() / self.fft_size, persistent=False)
         self.register_buffer("window_correlation", self._correlate(self.window[None])[0], persistent=False)
 
+    @full_precision()
     def forward(self, signals: Ragged) -> Ragged:
         frames = windows(signals, len(self.window), self.sample_rate // FRAMES_PER_SECOND)
-        hertz, voiced, peak = map(torch.cat, zip(*in_chunks(self._analyse, frames.values, size=512), strict=True))
+        parts = in_chunks(self._analyse, frames.values, size=512, row_bytes=20 * self.fft_size)
+        hertz, voiced, peak = map(torch.cat, zip(*parts, strict=True))
         hertz, voiced = hertz.T, voiced.T
         loudness = peak / _largest_near(frames.with_values(peak), _LOUDNESS_RADIUS).clamp(min=1e-9)
         unvoiced = _VOICING_THRESHOLD + (2 - loudness * (1 + _VOICING_THRESHOLD) / _SILENCE_THRESHOLD).clamp(min=0)

@@ -1,16 +1,40 @@
-"""The dense matrix product that the encoders and the solvers spend their time in."""
+"""The dense products that the networks and the solvers spend their time in, by the faster call for the device."""
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
+
+
+def pointwise(
+    pictures: Float[Tensor, "item dim height width"], kernels: Float[Tensor, "out dim 1 1"], bias: Tensor | None
+) -> Float[Tensor, "item out height width"]:
+    """A convolution of one pixel. Dilating that changes nothing, but keeps a single core on oneDNN."""
+    return F.conv2d(pictures, kernels, bias, dilation=2 if pictures.is_cpu else 1)
 
 
 def linear(
     rows: Float[Tensor, "... dim"], weight: Float[Tensor, "out dim"], bias: Float[Tensor, " out"] | None = None
 ) -> Float[Tensor, "... out"]:
-    """As `F.linear`. On a CPU, a 1x1 convolution goes to oneDNN, which is up to half as fast again as MKL."""
-    if rows.device.type != "cpu" or rows.dtype != torch.float32 or rows.numel() < 1 << 15:
+    """As `F.linear`. On a CPU, a convolution goes to oneDNN, which is up to twice as fast as MKL."""
+    if not rows.is_cpu or rows.dtype != torch.float32 or rows.numel() < 1 << 15:
         return F.linear(rows, weight, bias)
     picture = rows.reshape(1, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
-    return F.conv2d(picture, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*rows.shape[:-1], -1)
+    return pointwise(picture, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*rows.shape[:-1], -1)
+
+
+def attention(
+    queries: Float[Tensor, "item head query dim"],
+    keys: Float[Tensor, "item head key dim"],
+    values: Float[Tensor, "item head key dim"],
+    mask: Bool[Tensor, "item 1 1 key"] | None = None,
+    causal: bool = False,
+) -> Float[Tensor, "item head query dim"]:
+    """As `F.scaled_dot_product_attention`, which on a CPU takes twice as long in bfloat16 as plain products do."""
+    if not queries.is_cpu or queries.dtype != torch.bfloat16 or causal or queries.shape[2] == 1:
+        return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
+    mixed, heads = [], max(1, (1 << 21) // (len(keys) * queries.shape[2] * keys.shape[2]))  # as stay in the cache
+    for query, key, value in zip(*(part.split(heads, 1) for part in (queries, keys, values)), strict=True):
+        scores = (query * query.shape[-1] ** -0.5) @ key.mT
+        mixed.append((scores if mask is None else scores.add_(mask.to(scores.dtype).log())).softmax(-1) @ value)
+    return torch.cat(mixed, 1)

@@ -5,6 +5,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from accent_torch.ragged import Ragged, ranges
+from accent_torch.transfer import upload
 
 
 def subtract_mean(frames: Ragged) -> Ragged:
@@ -29,7 +30,7 @@ def histograms(words: Ragged, size: int) -> Float[Tensor, "item ... size"]:
     shape = words.values.shape[1:]
     slots = torch.arange(len(words) * shape.numel(), device=words.device).view(len(words), *shape)
     bins = slots[words.owners] * size + words.values
-    counts = torch.bincount(bins.flatten(), minlength=slots.numel() * size).view(len(words), *shape, size)
+    counts = bins.new_zeros(len(words), *shape, size).put_(bins, torch.ones_like(bins), accumulate=True)
     return counts / counts.sum(-1, keepdim=True).clamp(min=1)
 
 
@@ -40,17 +41,22 @@ def windows(signals: Ragged, size: int, hop: int) -> Ragged:
     """
     gap = signals.values.new_zeros(size)
     laid_out = torch.cat([gap, *(part for signal in signals.unbind() for part in (signal, gap))])
-    counts = signals.lengths // hop + 1
-    steps = ranges(torch.zeros_like(counts), counts)
+    counts = [length // hop + 1 for length in signals.sizes]
+    frames = Ragged.of(signals.values.new_empty(sum(counts), 0), counts)
     origins = signals.starts + size * torch.arange(1, len(signals) + 1, device=signals.device) - size // 2
-    return steps.with_values(laid_out.unfold(0, size, 1).index_select(0, origins[steps.owners] + steps.values * hop))
+    return frames.with_values(
+        laid_out.unfold(0, size, 1).index_select(0, origins[frames.owners] + frames.steps() * hop)
+    )
 
 
 def span_means(
-    frames: Float[Tensor, "frame dim"], first: Int[Tensor, " span"], count: Int[Tensor, " span"]
+    frames: Float[Tensor, "frame dim"],
+    first: Int[Tensor, " span"],
+    count: Int[Tensor, " span"],
+    total: int | None = None,
 ) -> Float[Tensor, "span dim"]:
-    """Average `count` frames from `first`, for every span, passing over NaN."""
-    rows = ranges(first, count)
+    """Average `count` frames from `first`, for every span, passing over NaN. `total` is the sum of the counts."""
+    rows = ranges(first, count, total)
     return rows.with_values(frames[rows.values]).mean()
 
 
@@ -67,7 +73,9 @@ def quantiles(values: Ragged, shares: list[float]) -> Float[Tensor, "item share"
     """The value at each share of the way through each sorted sequence, rounded down. None may be empty."""
     ordered, order = values.values.sort()
     ordered = ordered[values.owners[order].argsort(stable=True)]
-    return ordered[values.starts[:, None] + ((values.lengths[:, None] - 1) * ordered.new_tensor(shares)).long()]
+    return ordered[
+        values.starts[:, None] + ((values.lengths[:, None] - 1) * upload(shares, ordered.device, ordered.dtype)).long()
+    ]
 
 
 def part_means(frames: Ragged, parts: int) -> Float[Tensor, "item part dim"]:

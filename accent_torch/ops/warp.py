@@ -6,9 +6,10 @@ In memory a map holds all its x before its y, since arithmetic along an axis of 
 import math
 
 import torch
-import torch.nn.functional as F
 from jaxtyping import Float, Int, Shaped
 from torch import Tensor
+
+from accent_torch.transfer import upload
 
 
 def piecewise_affine_map(
@@ -68,25 +69,38 @@ def box_axes(boxes: Float[Tensor, "frame 4"]) -> Float[Tensor, "frame 2 2"]:
     return torch.stack([cos, sin, -sin, cos], 1).view(-1, 2, 2)
 
 
+def box_reach(boxes: Float[Tensor, "frame 4"]) -> Float[Tensor, "frame 4"]:
+    """The least x and y of each box's map, then the greatest."""
+    half = box_axes(boxes).abs().sum(1) / 2
+    return torch.cat([boxes[:, :2] - half, boxes[:, :2] + half], 1)
+
+
 def sample(
     images: Shaped[Tensor, "frame channel rows columns"],
     maps: Float[Tensor, "frame height width 2"],
     step: Float[Tensor, " frame"],
     index: Int[Tensor, "frame ..."] | None = None,
+    reach: Float[Tensor, "frame 4"] | None = None,
 ) -> Float[Tensor, "frame channel height width"]:
     """Sample bilinearly, repeating the border. `step` is the distance between samples, in source pixels.
 
     Where it is two or more, the image is first averaged over blocks of a power of two, so fine texture cannot alias.
     With `index`, map `k` reads `images[index[k]]`. Where that is several images, their channels follow each other.
+    With `step` and the maps' `reach` (see `box_reach`) on the host, it does not wait for a GPU.
     """
-    levels = step.log2().floor().nan_to_num(0).clamp(0, max(min(images.shape[2:]).bit_length() - 2, 0)).long()
+    planes = maps.permute(0, 3, 1, 2).nan_to_num(0)
+    reach = torch.cat([planes.amin((2, 3)), planes.amax((2, 3))], 1) if reach is None else reach
+    step, reach = torch.cat([step[:, None], reach], 1).cpu().split([1, 4], 1)
+    levels = step[:, 0].log2().floor().nan_to_num(0).clamp(0, max(min(images.shape[2:]).bit_length() - 2, 0)).long()
     present = levels.unique().tolist()
     if len(present) == 1:
-        return _sample_at(present[0], images, maps, index)
+        return _sample_at(present[0], images, planes, reach, index)
     result = maps.new_empty(len(maps), _channels(images, index), *maps.shape[1:3])
     for level in present:
-        chosen = (levels == level).nonzero()[:, 0]
-        result[chosen] = _sample_at(level, images, maps[chosen], chosen if index is None else index[chosen])
+        chosen = upload(own := (levels == level).nonzero()[:, 0], maps.device)
+        result[chosen] = _sample_at(
+            level, images, planes[chosen], reach[own], chosen if index is None else index[chosen]
+        )
     return result
 
 
@@ -94,25 +108,29 @@ def _channels(images: Tensor, index: Tensor | None) -> int:
     return images.shape[1] * (1 if index is None else math.prod(index.shape[1:]))
 
 
-def _sample_at(level: int, images: Tensor, maps: Tensor, index: Tensor | None) -> Tensor:
-    """Only the part of the images that the maps reach is converted and averaged.
+def _sample_at(level: int, images: Tensor, planes: Tensor, reach: Tensor, index: Tensor | None) -> Tensor:
+    """Only the part of the images that the maps reach is converted and averaged. The maps' `planes` are overwritten.
 
     It keeps its place in a picture of the full size, so that the rounding does not depend on the rest of the batch.
     """
-    block, planes = 1 << level, maps.permute(0, 3, 1, 2).nan_to_num(0)
+    from kornia.geometry.transform import remap  # slow to import, and the sound recipes never need it
+
+    block = 1 << level
     height, width = (side // block for side in images.shape[2:])
-    reached = source = maps.new_empty(len(maps), _channels(images, index), height, width)
-    reach = torch.stack([planes.amin((2, 3)).amin(0), planes.amax((2, 3)).amax(0)], 1) / block
-    for dim, (low, high) in zip((3, 2), reach.tolist(), strict=True):
+    reached = source = planes.new_empty(len(planes), _channels(images, index), height, width)
+    lows, highs = (reach[:, :2].amin(0) / block).tolist(), (reach[:, 2:].amax(0) / block).tolist()
+    for dim, low, high in zip((3, 2), lows, highs, strict=True):
         first = int(max(min(low - 2, source.shape[dim] - 2), 0))
         count = int(min(max(high + 3, 2), source.shape[dim])) - first
         images, reached = images.narrow(dim, first * block, count * block), reached.narrow(dim, first, count)
     if index is not None:
         images = images.index_select(0, index.flatten()).view(*reached.shape[:2], *images.shape[2:])
     reached.copy_(halved(images, level))
-    scale = maps.new_tensor([2 / (width * block), 2 / (height * block)])[:, None, None]
-    grid = planes.mul_(scale).add_(scale / 2 - 1).permute(0, 2, 3, 1)
-    return F.grid_sample(source, grid, padding_mode="border", align_corners=False)
+    x, y = (
+        planes[:, axis].mul_(2 / (side * block)).add_(1 / (side * block) - 1)
+        for axis, side in enumerate((width, height))
+    )
+    return remap(source, x, y, padding_mode="border", align_corners=False, normalized_coordinates=True)
 
 
 def halved(images: Shaped[Tensor, "... rows columns"], times: int) -> Tensor:

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import torch
 
-from accent_torch.classifier import Model
+from accent_torch.alignment.outputs import textgrid_names
 from accent_torch.data.manifest import Row
-from accent_torch.data.textgrids import write_textgrid
 from accent_torch.errors import InputError
-from accent_torch.evaluation.aligned import textgrid_names
-from accent_torch.evaluation.cues import span_seconds
-from accent_torch.evaluation.results import Prediction
+from accent_torch.extraction.workspace import Extracted, Workspace
+from accent_torch.formats.textgrids import write_textgrid
 from accent_torch.frontends import MouthFeatures
+from accent_torch.media.cues import span_seconds
+from accent_torch.model.classifier import Model
+from accent_torch.model.predictions import Prediction
 from accent_torch.reporting.lips import explain_lips
 from accent_torch.reporting.page import Block, Notice, Section, Share, Table, percent, write_page
 from accent_torch.reporting.speech import Tiers, explain_speech
-from accent_torch.workspace import Extracted, Workspace
 
 _SUFFIX = ".explanation"
 

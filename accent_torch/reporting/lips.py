@@ -11,12 +11,12 @@ from matplotlib.path import Path
 
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, ItemError
+from accent_torch.extraction.workspace import Workspace
 from accent_torch.frontends import MouthFeatures
-from accent_torch.frontends.mouth_roi import BOX, LIPS, MESH, POINTS, RIGID
+from accent_torch.ops.mouth_roi import BOX, LIPS, MESH, POINTS, RIGID
 from accent_torch.ops.warp import piecewise_affine_map, sample
 from accent_torch.reporting import charts
 from accent_torch.reporting.page import Figure, Notice, Section, Table
-from accent_torch.workspace import Workspace
 
 _STRIP, _STRIP_COLUMNS = 16, 8
 _FACE = 200  # the side of the frontal lower face, which is also its width from ear to ear

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from accent_torch.evaluation.results import Prediction
 from accent_torch.listening import analysis
 from accent_torch.listening.answers import Answer
+from accent_torch.model.predictions import Prediction
 from accent_torch.reporting import charts
 from accent_torch.reporting.page import Figure, Notice, Section, Share, Table
 

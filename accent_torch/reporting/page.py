@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from accent_torch.data.files import write_csv, write_file
-from accent_torch.data.tables import read_table
 from accent_torch.evaluation.intervals import Estimate
+from accent_torch.formats.files import write_csv, write_file
+from accent_torch.formats.tables import read_table
 
 _INDEX = "index.csv"
 

@@ -6,8 +6,8 @@ from statistics import fmean
 
 import numpy as np
 
-from accent_torch.data.phones import ARPABET
 from accent_torch.evaluation.segments import ACOUSTIC, MIN_TOKENS, Contrast, Point
+from accent_torch.phonetics.phones import ARPABET
 from accent_torch.reporting import charts
 from accent_torch.reporting.charts import Series
 from accent_torch.reporting.page import Figure, Section, Shaded, Share, Table, share

@@ -14,17 +14,16 @@ from rich.console import Group
 from rich.table import Table as TerminalTable
 from rich.text import Text
 
-from accent_torch.classifier import Model
-from accent_torch.data.files import write_file
 from accent_torch.data.manifest import Row
 from accent_torch.evaluation.intervals import speaker_of
 from accent_torch.evaluation.metrics import HEADLINE, Scores, measure, score
-from accent_torch.evaluation.results import Prediction, write_predictions
 from accent_torch.evaluation.shortcuts import Check
 from accent_torch.evaluation.study import Findings
-from accent_torch.heads import VisualWords
+from accent_torch.formats.files import write_file
 from accent_torch.listening import analysis
 from accent_torch.listening.answers import Answer
+from accent_torch.model.classifier import Model
+from accent_torch.model.predictions import Prediction, write_predictions
 from accent_torch.reporting import listeners, papers, phones, scores
 from accent_torch.reporting.charts import Series
 from accent_torch.reporting.page import Block, Listing, Notice, Section, Table, percent, write_page
@@ -90,11 +89,13 @@ class Report:
         sections.append(scores.shortcuts(self.check, self._scores))
         if streams:
             sections.append(scores.by_stream(streams, self.predictions, classes))
-        elif isinstance(head := self.model.streams[0].head, VisualWords):
+        elif (head := self.model.streams[0].head).paper == "visual":
             if systems:
                 sections += papers.visual_paper(systems, classes)
             elif self.choices:
-                sections.append(papers.descriptors({head.descriptor.upper(): (self._scores, self.choices)}))
+                sections.append(
+                    papers.descriptors({head.describe()["descriptor"].upper(): (self._scores, self.choices)})
+                )
         elif systems:
             sections += papers.audio_paper(systems, classes)
         if tally:

@@ -7,8 +7,8 @@ from statistics import fmean, mode
 from accent_torch.data.manifest import Row
 from accent_torch.evaluation.intervals import DRAWS, speaker_of
 from accent_torch.evaluation.metrics import Scores, calibration_error, reliability, score
-from accent_torch.evaluation.results import Prediction
 from accent_torch.evaluation.shortcuts import CUES, Check
+from accent_torch.model.predictions import Prediction
 from accent_torch.reporting import charts
 from accent_torch.reporting.page import Figure, Section, Share, Table, percent
 

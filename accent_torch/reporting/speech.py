@@ -8,22 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from accent_torch import alignment
-from accent_torch.classifier import Classifier
-from accent_torch.data import phones
-from accent_torch.data.alignments import Interval, parse_tiers, read_intervals
+from accent_torch.alignment.outputs import aligned_tiers
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
-from accent_torch.evaluation.aligned import aligned_tiers
-from accent_torch.evaluation.cues import samples_of, span_seconds
 from accent_torch.evaluation.segments import segment_batches
+from accent_torch.extraction.workspace import Extracted, Workspace
+from accent_torch.formats.alignments import Interval, parse_tiers, read_intervals
 from accent_torch.heads import SegmentHead
 from accent_torch.listening.excerpts import as_wav
+from accent_torch.media.cues import samples_of, span_seconds
+from accent_torch.model.classifier import Classifier
+from accent_torch.phonetics import phones
 from accent_torch.reporting import charts
 from accent_torch.reporting.charts import Series
 from accent_torch.reporting.page import Figure, Part, Section, Shaded, Table, data_url
 from accent_torch.reporting.phones import with_ipa
-from accent_torch.workspace import Extracted, Workspace
 
 Tiers = dict[str, list[Interval]]
 _PREFIXES = 8
@@ -124,10 +123,7 @@ def _running_figure(ends: Sequence[float], running: np.ndarray, classes: Sequenc
 def _words(classifier: Classifier, workspace: Workspace, row: Row) -> list[Interval]:
     """From the aligner, from a word tier beside the phones, or from TIMIT's .wrd file. There may be none."""
     if row.aligned:
-        aligned = alignment.align(workspace, classifier.aligner, [row])
-        (key,), store = aligned.keys().values(), aligned.store
-        found = {column: store.read([key], column)[0] for column in store.entries[key]}
-        return aligned_tiers(found, classifier.aligner.dictionary.words(row.transcript))["words"]
+        return aligned_tiers(workspace.alignment(row), classifier.aligner.dictionary.words(row.transcript))["words"]
     path = row.locate(row.alignment)
     with suppress(InputError):
         for beside in (path.with_suffix(suffix) for suffix in (".wrd", ".WRD")):

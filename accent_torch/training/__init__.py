@@ -1,1 +1,1 @@
-"""The Lightning layer: modules, data module, trainer and command line."""
+"""Lightning: the command line's trainer, extraction as a predict loop, and fine-tuning."""

@@ -1,82 +1,95 @@
-"""The LightningCLI behind every command that takes a recipe or a checkpoint."""
+"""The Lightning CLI behind every command that takes a recipe or a checkpoint."""
 
 import logging
 import re
+import signal
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from accent_torch.errors import InputError
-from accent_torch.training.corpus import Corpus
-from accent_torch.training.module import AccentModule
-from accent_torch.training.scoring import Scoring
+from accent_torch.extraction.passes import Pass
+from accent_torch.extraction.progress import progress
+from accent_torch.extraction.resources import choose_device, usable_cores
+from accent_torch.extraction.workspace import Workspace
+from accent_torch.media.batches import MediaBatch
+from accent_torch.ops.precision import named_dtype
+from accent_torch.training.module import AccentModule, MediaDataModule, StoreWriter
 from accent_torch.training.tuning import early_stopping
 
 # Lightning's advice on things that are deliberate here.
 _EXPECTED_WARNINGS = (
-    ".*args parameter is intended|.*does not have many workers|.*configure_optimizers. returned .None"
-    "|.*predict returned None|.*LeafSpec|.*Using a DDP|.*is recommended to use"
+    ".*does not have many workers|.*infer the batch indices|.*LeafSpec|.*Using a DDP|.*is recommended to use"
     "|.*logging interval|.*exists and is not empty"
 )
+_TRAINER_DEFAULTS = {
+    "devices": 1,
+    "max_epochs": 0,
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+    "use_distributed_sampler": False,
+    "inference_mode": False,
+}
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's value, on every rank."""
+    if not torch.distributed.is_initialized():
+        return [value]
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
+
+
+class _DefaultSigterm(Callback):
+    """Lightning takes SIGTERM over, and its predict loop would then run on as if nothing had happened."""
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        self.handler = signal.getsignal(signal.SIGTERM)
+
+    def on_predict_start(self, *_: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self.handler)
 
 
 class AccentCLI(LightningCLI):
-    def __init__(self, command: str, args: Sequence[str]) -> None:
-        self.command = command
-        if command == "align":  # no classifier reads these boundaries, so they may as well be the finest
-            args = ["--model.aligner.wideband", "true", *args]
-        defaults = {
-            "accelerator": "gpu" if torch.cuda.is_available() else "cpu",  # not Apple's GPUs, which lack float64
-            "devices": 1,
-            "max_epochs": 0,
-            "logger": False,
-            "enable_checkpointing": False,
-            "enable_model_summary": False,
-            "num_sanity_val_steps": 0,
-            "use_distributed_sampler": False,
-            "inference_mode": False,
-        }
+    """One branch of the command line's tree. `parse` adds the command's own options to it, and reads them all."""
+
+    def __init__(self, parse: Callable[[Any], Any], fine_tunes: bool) -> None:
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+        warnings.filterwarnings("ignore", _EXPECTED_WARNINGS)
+        self._parse, self._fine_tunes = parse, fine_tunes
         super().__init__(
             AccentModule,
-            Corpus,
+            MediaDataModule,
             save_config_callback=None,
-            trainer_defaults=defaults,
+            trainer_defaults=_TRAINER_DEFAULTS,
             seed_everything_default=0,
-            parser_kwargs={"prog": f"accent-torch {command}", "exit_on_error": False},
-            args=list(args),
+            parser_kwargs={"exit_on_error": False},
             run=False,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
 
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        self.options = parser.add_method_arguments(Scoring, self.command, skip={"media"})
-        if self.command in ("predict", "align"):
-            parser.add_argument("media", nargs="*", help="Files and folders, in place of a manifest.")
-            self.options.append("media")
-
-    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        settings = self.config_init.trainer
-        if settings.strategy in ("auto", "ddp") and (str(settings.devices) != "1" or settings.num_nodes > 1):
-            # Ranks wait for each other only once extraction ends, which on a large corpus can be hours apart.
-            kwargs["strategy"] = DDPStrategy(timeout=timedelta(days=7))
-        if self.command == "fit" and settings.max_epochs:
-            folder, given = Path(self.config["out"]), settings.callbacks or []
-            given = given if isinstance(given, list) else [given]
-            ours = early_stopping(), ModelCheckpoint(folder / "checkpoints", "last", enable_version_counter=False)
-            settings.callbacks = given + [own for own in ours if not any(isinstance(c, type(own)) for c in given)]
-            settings.enable_checkpointing, settings.logger = True, settings.logger or CSVLogger(folder, "logs")
-        return super().instantiate_trainer(**kwargs)
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = self._parse(parser)
 
     def instantiate_classes(self) -> None:
         try:
@@ -86,17 +99,53 @@ class AccentCLI(LightningCLI):
             causes = re.findall(r"^  - (.+)", str(error), re.MULTILINE)
             raise InputError(causes[0] if causes else str(error)) from None
 
-    def run(self) -> None:
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        settings = self.config_init.trainer
+        given = settings.callbacks if isinstance(settings.callbacks, list) else list(filter(None, [settings.callbacks]))
+        self._own_bar = any(isinstance(callback, ProgressBar) for callback in given)
+        ours: list[Callback] = [StoreWriter(), _DefaultSigterm()]
+        if settings.accelerator in ("auto", "gpu", "cuda", "mps"):
+            settings.accelerator = "cpu" if choose_device(settings.accelerator).type == "cpu" else "gpu"
+        if named_dtype(settings.precision) in (torch.float16, torch.bfloat16):  # the heads are never cast
+            settings.precision = str(settings.precision).partition("-")[0] + "-mixed"
+        if settings.strategy in ("auto", "ddp") and (str(settings.devices) != "1" or settings.num_nodes > 1):
+            # Ranks wait for each other only once a pass ends, which on a large corpus can be hours apart.
+            settings.strategy = DDPStrategy(timeout=timedelta(days=7))
+        if self._fine_tunes and settings.max_epochs:
+            folder = Path(self.config["out"])
+            usual = early_stopping(), ModelCheckpoint(folder / "checkpoints", "last", enable_version_counter=False)
+            ours += [own for own in usual if not any(isinstance(callback, type(own)) for callback in given)]
+            settings.enable_checkpointing, settings.logger = True, settings.logger or CSVLogger(folder, "logs")
+        settings.callbacks = [*given, *ours]
+        return super().instantiate_trainer(**kwargs)
+
+    def launch(self) -> Workspace:
+        """Start the other ranks. The workspace, which has no root yet, runs its passes through the trainer."""
+        trainer, strategy, corpus = self.trainer, self.trainer.strategy, self.datamodule.corpus
+        if isinstance(strategy.launcher, _MultiProcessingLauncher):
+            raise InputError("Each rank must run the whole command. Give --trainer.strategy ddp, or leave it out.")
+        strategy.connect(self.model)
+        if strategy.launcher:
+            strategy.launcher.launch(lambda: None, trainer=trainer)
+        strategy.setup_environment()
+        if corpus.num_workers is None:
+            corpus.num_workers = max(1, usable_cores() // trainer.num_devices)
+        hidden = self._own_bar or trainer.progress_bar_callback is None or not trainer.is_global_zero
+        precision = named_dtype(trainer.precision) if self.config.trainer.precision else None
+        place = trainer.global_rank, trainer.world_size
+        return Workspace(Path(), corpus, *place, gather, partial(progress, hidden=hidden), self._predict, precision)
+
+    def _predict(self, work: Pass, batches: Iterator[MediaBatch]) -> None:
+        self.model.work, self.datamodule.batches = work, batches
+        with ExitStack() as stack:
+            if (bar := self.trainer.progress_bar_callback) and not self._own_bar:  # the workspace's counts rows
+                bar.disable()
+                stack.callback(bar.enable if self.trainer.is_global_zero else bar.disable)
+            self.trainer.predict(self.model, self.datamodule, return_predictions=False)
+
+    def saved_config(self) -> str:
+        """Without the command's own options, so that it serves as the --config of any command."""
         recipe = self.config.clone()
-        for option in self.options:  # without them, the saved file serves as the --config of any command
+        for option in vars(self.config).keys() - {"seed_everything", "trainer", "model", "data"}:
             recipe.pop(option)
-        saved = self.parser.dump(recipe, skip_unset=False, skip_validation=True)
-        jobs = Scoring(self.trainer, self.model, self.datamodule, saved)
-        getattr(jobs, self.command)(**{option: self.config[option] for option in self.options})
-
-
-def run_command(command: str, args: Sequence[str]) -> None:
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    warnings.filterwarnings("ignore", _EXPECTED_WARNINGS)
-    AccentCLI(command, args).run()
+        return self.parser.dump(recipe, skip_unset=False, skip_validation=True)

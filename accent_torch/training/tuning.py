@@ -1,5 +1,6 @@
 """Fine-tuning a solved model by gradient, as a Lightning job."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,15 +11,16 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader
 
-from accent_torch.classifier import Model
-from accent_torch.episodes import Episodes
 from accent_torch.errors import InputError
-from accent_torch.workspace import Extracted
+from accent_torch.extraction.workspace import Extracted
+from accent_torch.model.classifier import Model
+from accent_torch.training.episodes import Episode, Episodes
 
 MONITOR = "val/loss"
 _STEPS_PER_EPOCH = 5
 _EPISODES_PER_STEP = 4
 _LEAST_GAIN = 1e-4
+StepBatch = list[list[Episode]]  # for each stream
 
 
 def early_stopping() -> EarlyStopping:
@@ -26,7 +28,7 @@ def early_stopping() -> EarlyStopping:
 
 
 def refuse_if_untunable(model: Model) -> None:
-    if not any(stream.head.knobs for stream in model.streams):
+    if not any(stream.head.tunable for stream in model.streams):
         raise InputError("This recipe is solved exactly and has nothing to fine-tune. Leave out --trainer.max_epochs.")
 
 
@@ -39,36 +41,40 @@ class FineTuning(LightningModule):
     def __init__(self, model: Model, corpus: Extracted, seed: int, learning_rate: float) -> None:
         super().__init__()
         pairs = zip(model.streams, corpus.streams, strict=True)
-        self._episodes = [Episodes(stream, part, seed) for stream, part in pairs if stream.head.knobs]
+        self._episodes = [Episodes(stream, part, seed) for stream, part in pairs if stream.head.tunable]
         self.streams, self.learning_rate, self._solved = nn.ModuleList(self._episodes), learning_rate, (model, corpus)
         self.register_buffer("best", parameters_to_vector(self.parameters()).detach())
-        loss = self._validation_loss()
+        with torch.no_grad():
+            loss = self._loss([episodes.for_validation() for episodes in self._episodes])
         self.register_buffer("record", torch.stack([loss, loss, 0 * loss]))
 
-    def _validation_loss(self) -> Tensor:
-        return torch.stack([episodes.validation_loss() for episodes in self._episodes]).sum()
+    def _loss(self, batch: StepBatch) -> Tensor:
+        losses = (stream(episode) for stream, own in zip(self._episodes, batch, strict=True) for episode in own)
+        # DDP wants a gradient for every parameter.
+        return sum(losses, 0 * parameters_to_vector(self.parameters()).sum().double())
 
     def train_dataloader(self) -> DataLoader[Any]:
-        return _counting(_STEPS_PER_EPOCH)
+        count = max(_EPISODES_PER_STEP, ranks := self.trainer.world_size)
+
+        def episodes_of(number: int) -> StepBatch:
+            step, own = self.current_epoch * _STEPS_PER_EPOCH + number, range(self.global_rank, count, ranks)
+            return [episodes.for_training(step, own, count) for episodes in self._episodes]
+
+        return _loader(_STEPS_PER_EPOCH, episodes_of)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return _counting(1)
+        return _loader(1, lambda _: [episodes.for_validation() for episodes in self._episodes])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.learning_rate)
 
-    def training_step(self, number: int) -> Tensor:
-        step, ranks = self.current_epoch * _STEPS_PER_EPOCH + number, self.trainer.world_size
-        count = max(_EPISODES_PER_STEP, ranks)
-        own = range(self.global_rank, count, ranks)
-        losses = [episodes.training_loss(step, episode, count) for episodes in self._episodes for episode in own]
-        # DDP averages the ranks' gradients, and wants one for every parameter.
-        loss = ranks * torch.stack(losses).sum() + 0 * parameters_to_vector(self.parameters()).sum()
+    def training_step(self, batch: StepBatch) -> Tensor:
+        loss = (ranks := self.trainer.world_size) * self._loss(batch)  # DDP averages the ranks' gradients
         self.log("train/loss", loss, prog_bar=True, on_step=False, on_epoch=True, batch_size=1, sync_dist=ranks > 1)
         return loss
 
-    def validation_step(self, number: int) -> None:
-        loss = self._validation_loss()
+    def validation_step(self, batch: StepBatch) -> None:
+        loss = self._loss(batch)
         self.log(MONITOR, loss, prog_bar=True, batch_size=1, sync_dist=self.trainer.world_size > 1)
         if loss < self.record[1] - _LEAST_GAIN and not self.trainer.sanity_checking:
             self.best = parameters_to_vector(self.parameters()).detach()
@@ -82,7 +88,7 @@ class FineTuning(LightningModule):
             raise InputError("That checkpoint is from fine-tuning with another recipe, corpus or seed.")
 
     def run(self, trainer: Trainer, ckpt_path: str | None = None) -> dict[str, Any]:
-        """Train, and give the model the best epoch's knobs if they beat the solved ones."""
+        """Train, and give the model the best epoch's tunable settings if they beat the solved ones."""
         trainer.fit(self, ckpt_path=ckpt_path, weights_only=True)
         (model, corpus), (solved, best, epoch) = self._solved, self.record.tolist()
         result = {"validation_loss": {"solved": solved, "best": best}, "best_epoch": int(epoch)}
@@ -119,6 +125,6 @@ def fold_trainer(outer: Trainer) -> Trainer:
     )
 
 
-def _counting(count: int) -> DataLoader[Any]:
-    numbers: Any = list(range(count))
-    return DataLoader(numbers, batch_size=None)
+def _loader(steps: int, batch_of: Callable[[Any], StepBatch]) -> DataLoader[Any]:
+    numbers: Any = range(steps)
+    return DataLoader(numbers, batch_size=None, collate_fn=batch_of)

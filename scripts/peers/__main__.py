@@ -7,10 +7,11 @@ A row whose input or peer is missing is marked as not measured. docs/speed.md sa
 
 import argparse
 import json
-import os
 import sys
 from importlib import import_module
 from pathlib import Path
+
+from accent_torch.cli import process
 
 ROWS = ("video", "descriptors", "vocabulary", "svm", "audio", "selection", "encoder", "predict")
 PEERS = ("scipy", "PyWavelets", "scikit-image", "scikit-learn", "faiss-cpu", "librosa", "praat-parselmouth")
@@ -32,7 +33,7 @@ def main() -> int:
     add("--seconds", type=float, default=400, help="a race starts no further round after this (default: %(default)s)")
     add("--out", type=Path, help="the JSON file to write")
     options = parser.parse_args()
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")  # as the command line does
+    process.prepare()  # as the command line does
 
     import torch
     from race import Disagreement, NotMeasured
@@ -46,7 +47,7 @@ def main() -> int:
         print("GPU column: not measured.")
     for name in options.rows:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), process.thread_for_each_core():
                 record["rows"] += import_module(f"row_{name}").run(options)
         except (NotMeasured, ModuleNotFoundError, Disagreement) as error:
             status = "disagreement" if isinstance(error, Disagreement) else "not measured"

@@ -10,7 +10,7 @@ import parselmouth
 import scipy.fft
 from praatio import textgrid
 
-from accent_torch.data import phones
+from accent_torch.phonetics import phones
 
 RATE = 8000
 

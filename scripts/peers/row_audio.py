@@ -12,9 +12,9 @@ from joblib.externals.loky import get_reusable_executor
 from race import OURS, NotMeasured, race
 
 from accent_torch.data.manifest import read_manifest
-from accent_torch.extraction import usable_cores
+from accent_torch.extraction.resources import usable_cores
+from accent_torch.extraction.workspace import Workspace
 from accent_torch.frontends import SegmentFeatures
-from accent_torch.workspace import Workspace
 
 Clips = list[tuple[np.ndarray, np.ndarray]]
 

@@ -17,7 +17,7 @@ from sklearn.decomposition import PCA
 
 from accent_torch.benchmark.problems import differences
 from accent_torch.benchmark.stages import descriptor
-from accent_torch.extraction import usable_cores
+from accent_torch.extraction.resources import usable_cores
 from accent_torch.ops.precision import full_precision
 
 

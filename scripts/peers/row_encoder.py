@@ -1,4 +1,4 @@
-"""Files to the per-segment means of `phonetic-deep`, in float32. The peer's Whisper stops at the same layer as ours.
+"""Files to the per-segment means of `phonetic-deep`. The peer's Whisper has our precision, and stops at our layer.
 
 It takes only 30 s windows, and ours are shorter and unpadded, so the two agree closely but not to rounding.
 """
@@ -16,11 +16,11 @@ import transformers
 from race import OURS, NotMeasured, race
 
 from accent_torch.data.manifest import read_manifest
+from accent_torch.extraction.workspace import Workspace
 from accent_torch.frontends import SpeechEncoder
-from accent_torch.frontends.pretrained import model_folder
 from accent_torch.heads import DeepPhoneLDA
+from accent_torch.networks.pretrained import model_folder
 from accent_torch.ops.precision import full_precision
-from accent_torch.workspace import Workspace
 
 WINDOW = 30 * 16_000
 
@@ -41,7 +41,7 @@ def run(options: Namespace) -> list[dict[str, Any]]:
     )
     columns = [name for name in DeepPhoneLDA().fitting_columns if name.startswith("segments")]
     column, depth = max(frontend._layers(columns).items(), key=lambda item: item[1])
-    encoder = transformers.WhisperModel.from_pretrained(folder, dtype=torch.float32).encoder.to(options.device).eval()
+    encoder = transformers.WhisperModel.from_pretrained(folder, dtype=frontend.dtype).encoder.to(options.device).eval()
     encoder.layers, encoder.layer_norm = encoder.layers[:depth], torch.nn.Identity()
     extractor, spans = transformers.WhisperFeatureExtractor.from_pretrained(folder), []
 
@@ -55,8 +55,8 @@ def run(options: Namespace) -> list[dict[str, Any]]:
         audio = [librosa.load(row.locate(row.path), sr=16_000)[0] for row in rows]
         windows = [samples[first : first + WINDOW] for samples in audio for first in range(0, len(samples), WINDOW)]
         spectra = extractor(windows, sampling_rate=16_000, return_tensors="pt", device=str(options.device))
-        batches = spectra.input_features.to(options.device).split(32 if on_gpu else 2)
-        frames = torch.cat([encoder(batch).last_hidden_state for batch in batches])
+        batches = spectra.input_features.to(options.device, frontend.dtype).split(32 if on_gpu else 2)
+        frames = torch.cat([encoder(batch).last_hidden_state.float() for batch in batches])
         means = []
         for own, times in zip(frames.split([-(-len(samples) // WINDOW) for samples in audio]), spans, strict=True):
             totals = F.pad(F.layer_norm(own, own.shape[2:]).flatten(0, 1).cumsum(0), (0, 0, 1, 0))

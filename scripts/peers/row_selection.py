@@ -10,7 +10,7 @@ from race import OURS, race
 from selection_job import held_out_scores
 
 from accent_torch.benchmark.problems import Segments
-from accent_torch.extraction import usable_cores
+from accent_torch.extraction.resources import usable_cores
 
 SPEAKERS, PHONES, KEPT = 30, 5, 20
 

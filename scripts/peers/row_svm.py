@@ -13,7 +13,7 @@ from torch import Tensor
 
 from accent_torch.benchmark.problems import SVMGrid
 from accent_torch.estimators.svm import squared_distances
-from accent_torch.extraction import usable_cores
+from accent_torch.extraction.resources import usable_cores
 
 Solution = Tensor  # (width, cost, 1 + point): the bias, then the signed coefficients
 

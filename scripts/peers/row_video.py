@@ -15,10 +15,10 @@ from race import OURS, NotMeasured, race
 from accent_torch import open_store
 from accent_torch.benchmark.stages import STAGES, Setting
 from accent_torch.data.manifest import read_manifest
-from accent_torch.extraction import usable_cores
+from accent_torch.extraction.resources import usable_cores
+from accent_torch.extraction.workspace import Workspace
 from accent_torch.frontends import MouthFeatures
-from accent_torch.frontends.mouth_roi import MouthROI
-from accent_torch.workspace import Workspace
+from accent_torch.ops.mouth_roi import MouthROI
 
 Clips = list[dict[str, np.ndarray]]
 

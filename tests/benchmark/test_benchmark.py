@@ -9,7 +9,7 @@ from support import records, write_audio, write_records
 
 from accent_torch.benchmark import timing
 from accent_torch.benchmark.problems import Segments
-from accent_torch.cli import main
+from accent_torch.cli.main import main
 from accent_torch.estimators.lda import LDA
 
 

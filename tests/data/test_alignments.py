@@ -3,11 +3,11 @@ import parselmouth
 import pytest
 from parselmouth.praat import call
 
-from accent_torch.data import phones
-from accent_torch.data.alignments import as_phones, read_intervals
-from accent_torch.data.landmarks import read_landmarks
-from accent_torch.data.textgrids import write_textgrid
 from accent_torch.errors import InputError
+from accent_torch.formats.alignments import as_phones, read_intervals
+from accent_torch.formats.landmarks import read_landmarks
+from accent_torch.formats.textgrids import write_textgrid
+from accent_torch.phonetics import phones
 
 EXPECTED = [(0, 0.25, ""), (0.25, 0.5, "S"), (0.5, 1, "IY")]
 

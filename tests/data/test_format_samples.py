@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 from support import features, read_csv
 
-from accent_torch.data.alignments import as_phones, read_intervals
-from accent_torch.data.audio import read_audio
 from accent_torch.data.corpora import write_manifest
-from accent_torch.data.landmarks import read_landmarks
 from accent_torch.data.manifest import read_manifest, rows_from_paths
-from accent_torch.data.video import read_frames
 from accent_torch.errors import InputError
+from accent_torch.formats.alignments import as_phones, read_intervals
+from accent_torch.formats.landmarks import read_landmarks
 from accent_torch.frontends import MouthFeatures
+from accent_torch.media.audio import read_audio
+from accent_torch.media.video import read_frames
 
 
 @pytest.fixture

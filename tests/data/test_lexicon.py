@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accent_torch.data.lexicon import Lexicon, read_lexicon
 from accent_torch.errors import InputError
+from accent_torch.formats.lexicons import read_lexicon
+from accent_torch.phonetics.lexicon import Lexicon
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accent_torch.data import files, manifest
+from accent_torch.data import manifest
 from accent_torch.data.manifest import read_manifest, rows_from_paths
 from accent_torch.errors import InputError
+from accent_torch.formats import files
 
 CLEAN = "path,speaker,label,start,end\nclips/a.wav,007,NA,1.5,2\nclips/b.wav,é,x,,\n"
 

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from support import write_audio, write_video
 
-from accent_torch.data import media, video
-from accent_torch.data.audio import read_audio, speech_span
-from accent_torch.data.decoder import Decoder
 from accent_torch.data.manifest import Row
-from accent_torch.data.video import read_frames
 from accent_torch.errors import ItemError
+from accent_torch.media import video
+from accent_torch.media.audio import read_audio, speech_span
+from accent_torch.media.containers import MAX_SECONDS
+from accent_torch.media.decoder import Decoder
+from accent_torch.media.video import read_frames
 
 
 def chirp(rate, seconds=2):
@@ -183,7 +184,7 @@ def test_pictures_come_out_as_displayed(tmp_path, change, options):
 
 
 def test_limits_on_size_and_duration(tmp_path, monkeypatch):
-    path = write_video(tmp_path / "a.mkv", counting(2), [0, media.MAX_SECONDS + 1])
+    path = write_video(tmp_path / "a.mkv", counting(2), [0, MAX_SECONDS + 1])
     with pytest.raises(ItemError, match="too long"):
         times(path)
     monkeypatch.setattr(video, "MAX_PIXELS", 1000)

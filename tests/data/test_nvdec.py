@@ -9,19 +9,19 @@ import pytest
 import torch
 from support import assert_same, features, write_video
 
-from accent_torch import extraction
 from accent_torch.data.manifest import Row
-from accent_torch.data.nvdec import THREADS_VARIABLE, GPUDecoder, gpu_decoders
-from accent_torch.data.video import VideoReader
 from accent_torch.errors import InputError, ItemError
+from accent_torch.extraction import frontend_pass
 from accent_torch.frontends import MouthFeatures
+from accent_torch.media.nvdec import THREADS_VARIABLE, GPUDecoder, gpu_decoders
+from accent_torch.media.video import VideoReader
 
 READER = VideoReader(15, False, piece_bytes=1)
 
 
 class Library:
     def __init__(self, fails_at=None):
-        self.decoded, self.fails_at = 0, fails_at
+        self.decoded, self.created, self.fails_at = 0, 0, fails_at
 
     def CreateDemuxer(self, filename):
         class Demuxer:
@@ -35,6 +35,7 @@ class Library:
         return Demuxer()
 
     def CreateDecoder(self, gpuid, codec, usedevicememory):
+        self.created += 1
         surface = torch.zeros(72, 64, dtype=torch.uint8)  # used again for every frame, as a decoder's are
 
         def decode(packet):
@@ -85,7 +86,8 @@ def test_other_video_goes_to_the_process(tmp_path, options):
     assert library.decoded == 0
 
 
-def test_a_failure_at_the_start_falls_back_and_a_later_one_fails_the_row(tmp_path):
+def test_a_failure_at_the_start_falls_back_and_a_later_one_fails_the_row(tmp_path, monkeypatch):
+    monkeypatch.setattr("accent_torch.media.nvdec._GROUP", 4)
     row = clip(tmp_path / "a.mp4")
     with pytest.warns(UserWarning, match="no surface"):
         assert_as_ffmpeg(pieces(row, Library(fails_at=0)), row)
@@ -93,10 +95,18 @@ def test_a_failure_at_the_start_falls_back_and_a_later_one_fails_the_row(tmp_pat
         pieces(row, Library(fails_at=25))
 
 
+def test_a_decoder_is_used_again_unless_it_was_left_in_the_middle_of_a_file(tmp_path):
+    row, library = clip(tmp_path / "a.mp4"), Library()
+    decoder = GPUDecoder(READER, 60, library, torch.device("cpu"))
+    for own, created in ((row, 1), (row, 1), (row._replace(end=0.5), 1), (row, 2)):
+        assert_as_ffmpeg(list(decoder.read(own)), own)
+        assert library.created == created
+
+
 def test_it_works_beside_the_processes(tmp_path, monkeypatch):
     rows = [clip(tmp_path / f"{crf}.mp4", crf=crf)._replace(mouth_only=True) for crf in (10, 20)]
     expected, library = features(MouthFeatures(), rows, ["dct"], num_workers=1), Library()
-    monkeypatch.setattr(extraction, "gpu_decoders", lambda *given: [GPUDecoder(*given[:2], library, given[2])])
+    monkeypatch.setattr(frontend_pass, "gpu_decoders", lambda *given: [GPUDecoder(*given[:2], library, given[2])])
     for found, wanted in zip(features(MouthFeatures(), rows, ["dct"], num_workers=1), expected, strict=True):
         assert_same(found, wanted)
     assert library.decoded == 30  # one of the two clips

@@ -56,6 +56,7 @@ def test_a_flat_start_learns_the_units_and_batched_equals_one_at_a_time(model, d
     cases = [utterance([30, *words[:2], 300, *words[2:], 900], words, device) for words in map(text, (3, 9, 5))]
     paths = model.to(device).align([case for case, _ in cases])
     for (case, truth), path in zip(cases, paths, strict=True):
+        truth = truth.cpu()
         assert (units_of(path) == truth)[truth >= 0].float().mean() > 0.9
         assert (units_of(path) >= 0)[truth < 0].sum() < 5  # no phone stretches into a long pause
         assert model.align([case])[0].columns.tolist() == path.columns.tolist()

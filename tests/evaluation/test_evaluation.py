@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accent_torch.data.manifest import Row
+from accent_torch.data.splits import plan, tuning_folds
 from accent_torch.errors import Failure
 from accent_torch.evaluation.metrics import measure
-from accent_torch.evaluation.results import Prediction
-from accent_torch.evaluation.splits import plan, tuning_folds
+from accent_torch.model.predictions import Prediction
 
 
 @given(

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from accent_torch.classifier import Classifier
-from accent_torch.data import phones
 from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.evaluation.papers import paper_protocol
 from accent_torch.evaluation.segments import merged, segment_batches, tally_segments
+from accent_torch.extraction.workspace import Workspace
 from accent_torch.frontends import SegmentFeatures
 from accent_torch.heads import PhoneLDA
-from accent_torch.workspace import Workspace
+from accent_torch.model.classifier import Classifier
+from accent_torch.phonetics import phones
 
 
 def test_curve_and_contrasts(corpus, tmp_path):

@@ -11,12 +11,20 @@ from support import assert_same, evaluate, features, read_csv, records, run, wri
 from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.errors import InputError
 from accent_torch.frontends import SpeechEncoder
-from accent_torch.frontends.pretrained import ModelFiles, build_network
+from accent_torch.networks.pretrained import ModelFiles, build_network
+from accent_torch.ops.precision import full_precision
 
 
 def network(folder, depth, device="cpu"):
     files = ModelFiles(str(folder))
-    return build_network(files.settings, files.tensors(), depth, device)
+    built = build_network(files.settings, files.tensors(), depth, torch.device(device), torch.float32)
+
+    @full_precision()
+    def layers(sound):
+        return list(built.layers(built.inputs(sound), None, depth))
+
+    layers.built = built
+    return layers
 
 
 @pytest.mark.parametrize("family", ["whisper", "wav2vec2", "hubert", "wavlm", "data2vec-audio"])
@@ -31,8 +39,10 @@ def test_layers_match_transformers(tmp_path, family, device):
     assert lower(sound[:, :8000].to(device))[0].shape[1] in (24, 25)  # no padding
 
 
-def test_wav2vec2_gives_each_recording_its_own_frames(tmp_path, corpus):
-    write_encoder(tmp_path, "wav2vec2")
+@pytest.mark.parametrize("family", ["whisper", "wav2vec2", "wav2vec2-conformer", "hubert", "wavlm", "data2vec-audio"])
+def test_windows_that_share_a_batch_keep_their_own_frames(tmp_path, corpus, family, monkeypatch):
+    write_encoder(tmp_path, family)
+    monkeypatch.setattr("accent_torch.frontends.encoder._CPU_PADDING", 1 << 30)
     frontend, rows = SpeechEncoder(str(tmp_path), 2), read_manifest(corpus)[:4]
     for row, found in zip(rows, features(frontend, rows, ["segments:3"]), strict=True):
         assert_same(features(frontend, [row], ["segments:3"])[0], found, 5e-3)
@@ -89,7 +99,7 @@ def test_pickled_weights_load_and_settings_cannot_bring_in_code(tmp_path):
     planted = {"_attn_implementation_internal": "nobody/kernel", "auto_map": {"AutoModel": "planted.Model"}}
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | planted))
     loaded = network(folder, 1)
-    assert loaded.model.config._attn_implementation == "sdpa"
+    assert loaded.built.model.config._attn_implementation == "sdpa"
     torch.testing.assert_close(loaded(sound), network(encoder, 1)(sound))
 
 
@@ -98,8 +108,12 @@ def test_unusable_models_get_a_message(encoder, corpus, tmp_path):
         features(SpeechEncoder(encoder), read_manifest(corpus)[:1], ["segments:4"])
     files = ModelFiles(encoder)
     with pytest.raises(InputError, match="incomplete"):
-        build_network(files.settings, {n: t for n, t in files.tensors().items() if "fc1" not in n}, 1, "cpu")(
-            torch.rand(1, 4000)
+        build_network(
+            files.settings,
+            {n: t for n, t in files.tensors().items() if "fc1" not in n},
+            1,
+            torch.device("cpu"),
+            torch.float32,
         )
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     with pytest.raises(InputError, match="whisper, wav2vec2"):

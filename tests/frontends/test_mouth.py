@@ -10,12 +10,13 @@ from scipy.spatial.transform import Rotation
 from support import assert_same, features, read_pictures, write_video
 
 from accent_torch.data.manifest import Row, read_manifest
-from accent_torch.data.video import VideoReader
 from accent_torch.errors import InputError
-from accent_torch.frontends import MouthFeatures, face_weights
-from accent_torch.frontends.faces import FaceMesh, Frames
-from accent_torch.frontends.mouth_roi import MouthROI
-from accent_torch.frontends.tracker import follow
+from accent_torch.frontends import MouthFeatures
+from accent_torch.media.video import VideoReader
+from accent_torch.networks import face_weights
+from accent_torch.networks.faces import FaceMesh, Frames
+from accent_torch.networks.tracker import follow
+from accent_torch.ops.mouth_roi import MouthROI
 from accent_torch.ragged import Ragged
 
 EVERYTHING = ["dct", "dwt", "hog", "difference", "landmarks"]
@@ -61,9 +62,9 @@ def test_frames_that_share_a_box_get_the_points_of_each_alone(real_data, device)
     piece = next(VideoReader(15, False)(Row("", str(real_data / "grid/s1/bbaf2n.mp4"))))
     frames = Frames(*(torch.tensor(planes, device=device) for planes in (piece.luma, piece.chroma)))
     mesh = FaceMesh(face_weights.face_weights()[1]).to(device)
-    boxes = torch.tensor([[160.0, 170, 210, 0], [155, 175, 200, 0.1]], device=device)
-    shared = mesh(frames, torch.tensor([[9, 20, -1], [3, 4, 30]], device=device), boxes)
-    alone = mesh(frames, torch.tensor([9, 20, 3, 4, 30], device=device), boxes[[0, 0, 1, 1, 1]])
+    boxes = torch.tensor([[160.0, 170, 210, 0], [155, 175, 200, 0.1]])
+    shared = mesh(frames, torch.tensor([[9, 20, -1], [3, 4, 30]]), boxes)
+    alone = mesh(frames, torch.tensor([9, 20, 3, 4, 30]), boxes[[0, 0, 1, 1, 1]])
     torch.testing.assert_close(shared, alone, atol=0.01, rtol=0)
 
 

@@ -5,11 +5,11 @@ import pytest
 import scipy.signal
 from support import assert_same, features, write_audio
 
-from accent_torch.data import phones
-from accent_torch.data.audio import read_audio
 from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.frontends import SegmentFeatures
-from accent_torch.frontends.segments import FEATURES
+from accent_torch.media.audio import read_audio
+from accent_torch.phonetics import phones
+from accent_torch.phonetics.phones import FEATURES
 
 
 def recording(tmp_path, sound, labels, name="a", rate=16000, suffix="lab"):

@@ -4,9 +4,10 @@ import pytest
 import torch
 import transformers
 
+from accent_torch.alignment.recogniser import Transcriber
 from accent_torch.errors import InputError
-from accent_torch.frontends.transcriber import Transcriber
-from accent_torch.frontends.whisper import Whisper
+from accent_torch.networks.whisper import Whisper
+from accent_torch.ragged import Ragged
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def test_logits_equal_those_of_transformers(published, tmp_path):
     spectra = transformers.WhisperFeatureExtractor()([w.numpy() for w in waveforms], sampling_rate=16_000)
     expected = published(torch.as_tensor(spectra.input_features), decoder_input_ids=tokens).logits
     whisper = Whisper(tmp_path, torch.device("cpu"))
-    memory = whisper.listen(whisper.encode(waveforms))
+    memory = whisper.listen(whisper.encode(Ragged.from_list(waveforms).padded()))
     found = torch.cat([whisper.decode(part, memory) for part in tokens.split([3, 1, 1], 1)], 1)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
     assert whisper.text([5, 0, 1, 2, 3, 4]) == " café!"

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from accent_torch.data import phones
 from accent_torch.heads import DeepPhoneLDA, PhoneLDA, PooledLDA, SoftWords, Targets, VisualWords
+from accent_torch.phonetics import phones
 from accent_torch.ragged import Ragged
 
 LABELS = torch.arange(30) % 3
@@ -121,7 +121,7 @@ def test_an_understudy_has_not_learnt_the_labels_of_its_fold(make, data):
     batch, targets = data(labels[torch.randperm(90)]), Targets(labels, torch.arange(90) % 5, labels >= 0, 3)
     (head := make()).fit([batch], targets)
     for fold in range(5):
-        hits += (head.understudy(fold, [batch], targets)(batch).argmax(1) == labels)[fold::5].sum()
+        hits += (head.without_fold(fold, [batch], targets)(batch).argmax(1) == labels)[fold::5].sum()
     assert hits < 45
     assert (head(batch).argmax(1) == labels).sum() > hits
 

@@ -12,10 +12,10 @@ import sklearn.metrics
 from playwright.sync_api import sync_playwright
 from support import evaluate, read_csv, records, run, write_records
 
-from accent_torch.data.audio import read_audio
 from accent_torch.errors import InputError
 from accent_torch.listening.analysis import alpha, compare, effects, kappa
 from accent_torch.listening.answers import Answer, Segment, read_answers, write_key
+from accent_torch.media.audio import read_audio
 
 LABELS = ["</script><b>rönd", '=1+1, "wide"']
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

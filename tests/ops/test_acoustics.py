@@ -6,7 +6,7 @@ import scipy.fft
 import scipy.signal
 import torch
 
-from accent_torch.data.audio import read_audio
+from accent_torch.media.audio import read_audio
 from accent_torch.ops.cepstra import Cepstra
 from accent_torch.ops.pitch import Pitch
 from accent_torch.ragged import Ragged

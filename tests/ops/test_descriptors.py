@@ -53,5 +53,5 @@ def test_descriptor_matches_its_reference(descriptor, reference, size, device):
 def test_gradients_on_the_edge_of_a_bin_go_where_scikit_image_puts_them(device):
     rois = torch.randint(-2, 3, (2, 64, 64)).float()
     np.testing.assert_allclose(
-        HOG()(rois.to(device)).cpu(), [hog_reference(r.double().numpy()) for r in rois], atol=2e-5
+        HOG().to(device)(rois.to(device)).cpu(), [hog_reference(r.double().numpy()) for r in rois], atol=2e-5
     )

@@ -8,8 +8,8 @@ from parselmouth.praat import call
 from reporting.pages import MARKUP, Page
 from support import read_csv, records, run, write_records
 
-from accent_torch.data.alignments import Interval, read_intervals
-from accent_torch.data.textgrids import write_textgrid
+from accent_torch.formats.alignments import Interval, read_intervals
+from accent_torch.formats.textgrids import write_textgrid
 
 LIPS = {"model.lips_frontend": "MouthFeatures", "model.lips_head": "VisualWords", "model.lips_head.sizes": "[8]"}
 

@@ -7,14 +7,14 @@ import pytest
 from reporting.pages import MARKUP, Page
 from support import evaluate, read_csv, records, run, write_audio, write_records
 
-from accent_torch.data.audio import read_audio
 from accent_torch.data.manifest import read_manifest
-from accent_torch.data.video import VideoReader
-from accent_torch.evaluation.results import Prediction
+from accent_torch.data.splits import plan
 from accent_torch.evaluation.shortcuts import check_shortcuts, extract_cues
-from accent_torch.evaluation.splits import plan
-from accent_torch.extraction import Extraction
-from accent_torch.workspace import Workspace
+from accent_torch.extraction.frontend_pass import FrontEndPass
+from accent_torch.extraction.workspace import Workspace
+from accent_torch.media.audio import read_audio
+from accent_torch.media.video import VideoReader
+from accent_torch.model.predictions import Prediction
 
 
 @pytest.fixture(scope="module")
@@ -109,13 +109,13 @@ def test_a_check_for_shortcuts_that_can_read_nothing_gives_the_cause(corpus, tmp
 
 
 def test_the_visual_paper_reads_each_video_once(corpus, tmp_path, monkeypatch):
-    passes, extract = [], Extraction.run
+    passes, extract = [], FrontEndPass.events
 
     def spy(self, *arguments):
         passes.append(isinstance(self.frontend.reader(), VideoReader))
         return extract(self, *arguments)
 
-    monkeypatch.setattr(Extraction, "run", spy)
+    monkeypatch.setattr(FrontEndPass, "events", spy)
     manifest = write_records(tmp_path / "m.csv", records(corpus)[::2])
     line = ["--data.manifest", manifest, "--out", tmp_path, "--model.head.sizes", "[8,16]", "--model.head.starts", 1]
     assert run("paper", "visual", *line) == 0

@@ -1,0 +1,1 @@
+"""Phones for recordings that have none: the recogniser and the aligner."""

@@ -1,0 +1,193 @@
+"""Transcripts from a pretrained Whisper or CTC recogniser, for recordings that come with none."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accent_torch.data.manifest import Row
+from accent_torch.errors import InputError, ItemError
+from accent_torch.frontends.base import FrontEnd
+from accent_torch.media.audio import SILENCE, Samples
+from accent_torch.media.batches import MediaBatch
+from accent_torch.media.waveforms import ExcerptReader
+from accent_torch.networks.pretrained import file_digest, model_folder
+from accent_torch.networks.wav2vec2 import quiet_transformers
+from accent_torch.networks.whisper import Whisper
+from accent_torch.ops.chunks import joined
+from accent_torch.ops.memory import budget
+from accent_torch.ops.precision import full_precision
+from accent_torch.ragged import Batch, Ragged
+from accent_torch.store.digests import Digests
+from accent_torch.store.shards import Arrays
+from accent_torch.transfer import upload
+
+_RATE = 16_000
+_MAX_TOKENS_PER_SECOND = 7
+_CTC_VALUES_PER_SAMPLE = 320
+
+
+def _fetched_whisper(name: str) -> Path | None:
+    """A Whisper that the hub's cache already holds whole, found without the hub's client or a request."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    root = Path(HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    with suppress(OSError, ValueError):
+        folder = root / "snapshots" / (root / "refs" / "main").read_text().strip()
+        needed = "config.json", "generation_config.json", "vocab.json", "model.safetensors"
+        if not Path(name).is_dir() and all((folder / file).is_file() for file in needed):
+            return folder
+    return None
+
+
+class Transcriber(FrontEnd):
+    half_types = (torch.bfloat16, torch.float16)
+
+    def __init__(self, model: str, language: str = "en") -> None:
+        super().__init__()
+        self.model, self.language = model, language
+
+    @cached_property
+    def folder(self) -> Path:
+        return _fetched_whisper(self.model) or model_folder(self.model, "--data.recogniser")
+
+    def fingerprint(self) -> dict[str, Any]:
+        files = sorted(file for file in self.folder.iterdir() if file.suffix in (".json", ".txt", ".safetensors"))
+        return super().fingerprint() | {"model": {file.name: file_digest(file) for file in files}}
+
+    def inputs(self, row: Row, digests: Digests) -> object:
+        return None
+
+    def columns(self, needed: Collection[str]) -> list[str]:
+        if set(needed) - {"text"}:
+            raise InputError("Transcriber is a step before the aligner, and cannot feed a head.")
+        return ["text"]
+
+    def reader(self) -> ExcerptReader:
+        """Whisper keeps every decoder layer's keys and values of its 1,500 frames. A CTC model runs in chunks."""
+        kept = 3000 * self._config.get("decoder_layers", 0) * self._config.get("d_model", 0) * self.dtype.itemsize
+        return ExcerptReader((4 << 20) + kept * 7 // 6)
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        with suppress(OSError, ValueError, TypeError):  # loading the model names what is wrong
+            return dict(json.loads((self.folder / "config.json").read_bytes()))
+        return {}
+
+    @cached_property
+    def _loaded(self) -> Any:
+        """A Whisper, or a CTC model with its processor."""
+        try:
+            if json.loads((self.folder / "config.json").read_bytes())["model_type"] == "whisper":
+                return Whisper(self.folder, self.device, self.dtype)
+            transformers = quiet_transformers()
+            model = transformers.AutoModelForCTC.from_pretrained(
+                self.folder, trust_remote_code=False, use_safetensors=True, dtype=self.dtype
+            )
+            processor = transformers.AutoProcessor.from_pretrained(self.folder, trust_remote_code=False)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+            raise InputError(
+                f'"{self.model}" is not a Whisper or CTC recogniser with safetensors weights: {cause}'
+            ) from None
+        return model.to(self.device, non_blocking=True).eval(), processor
+
+    @full_precision()
+    def forward(
+        self, batch: MediaBatch, states: Sequence[None], columns: Collection[str]
+    ) -> tuple[Batch, Sequence[None]]:
+        excerpts, on_device = [piece.samples for piece in batch.pieces], batch["samples"].unbind()
+        audible = [
+            index for index, samples in enumerate(excerpts) if len(samples) > _RATE // 5 and np.ptp(samples) > SILENCE
+        ]
+        texts = dict.fromkeys(range(len(excerpts)), "")
+        if audible:
+            recognise, source = (
+                (self._whisper, on_device) if isinstance(self._loaded, Whisper) else (self._ctc, excerpts)
+            )
+            # At a usual level: Whisper takes very quiet speech for silence.
+            levelled: list[Any] = [source[i] / (2 * float(np.abs(excerpts[i]).max())) for i in audible]
+            texts |= zip(audible, recognise(levelled), strict=True)
+        in_order = iter(texts.values())
+        joined = ["".join(f"{next(in_order)} " for _ in own).encode() for own in batch.recordings]
+        return {"text": Ragged.from_arrays([np.frombuffer(bytearray(text), np.uint8) for text in joined])}, states
+
+    def check(self, features: Arrays, state: Any) -> None:
+        if not re.search(r"\w", features["text"].tobytes().decode()):
+            raise ItemError("no speech", "the recogniser heard only silence, noise or music")
+
+    def _ctc(self, excerpts: Sequence[Samples]) -> list[str]:
+        model, processor = self._loaded
+        texts = []
+        # Models that normalise over time take no mask, so padding would change what they hear.
+        fitting = max(
+            1, budget(self.device) // 2 // (_CTC_VALUES_PER_SAMPLE * self.dtype.itemsize * max(map(len, excerpts)))
+        )
+        size = fitting if processor.feature_extractor.return_attention_mask else 1
+        for first in range(0, len(excerpts), size):
+            inputs = processor(
+                audio=list(excerpts[first : first + size]), sampling_rate=_RATE, padding=True, return_tensors="pt"
+            )
+            inputs = {
+                n: upload(t, self.device, self.dtype if t.is_floating_point() else None) for n, t in inputs.items()
+            }
+            confidence, tokens = model(**inputs).logits.float().softmax(-1).max(-1)
+            spoken = tokens != model.config.pad_token_id
+            sure = ((confidence * spoken).sum(1) > 0.75 * spoken.sum(1)).tolist()
+            texts += [text * keep for text, keep in zip(processor.batch_decode(tokens.cpu()), sure, strict=True)]
+        return texts
+
+    def _whisper(self, excerpts: Sequence[Tensor]) -> list[str]:
+        """Greedy decoding, keeping only text that Whisper itself takes for speech and is sure of."""
+        model, settings = self._loaded, self._loaded.generation
+        try:
+            prompt = [settings["decoder_start_token_id"], settings["no_timestamps_token_id"]]
+            if settings.get("is_multilingual"):
+                if f"<|{self.language}|>" not in settings["lang_to_id"]:
+                    raise InputError(f'"{self.model}" does not know the language "{self.language}".')
+                prompt[1:1] = [settings["lang_to_id"][f"<|{self.language}|>"], settings["task_to_id"]["transcribe"]]
+        except KeyError as error:
+            raise InputError(f'"{self.model}": its generation_config.json lacks {error}.') from None
+        end, no_speech = model.end, prompt[-1] - 1
+        encoded = joined(
+            model.encode, Ragged.from_list(excerpts).padded(), size=1, row_bytes=30 * model.bytes_per_second
+        )
+
+        longest = [10 + _MAX_TOKENS_PER_SECOND * len(samples) // _RATE for samples in excerpts]
+        limits, stride = upload(longest, self.device), 8 if self.device.type == "cuda" else 1
+        tokens = limits.new_full((len(excerpts), max(longest)), end)
+        active, total = torch.arange(len(excerpts), device=self.device), self._here.new_zeros(len(excerpts))
+        latest, memory, done = upload(prompt, self.device).expand(len(excerpts), -1), model.listen(encoded), limits < 0
+        for step in range(tokens.shape[1]):
+            logits = model.decode(latest, memory)
+            if not step:
+                silent = logits[:, 0].softmax(-1)[:, no_speech]
+            # Notes such as "[music]" are left possible: forbidding them makes Whisper invent words instead.
+            score, best = logits[:, -1, : end + 1].log_softmax(-1).max(-1)
+            tokens[active, step] = best.masked_fill(done, end)
+            total[active] += score * ~done
+            done = done | (best == end) | (step + 1 >= limits[active])
+            if (step + 1) % stride == 0:  # seeing who has finished waits for a GPU
+                if not len(going := (~done).nonzero()[:, 0]):
+                    break
+                if len(going) <= 0.75 * len(active):  # dropping finished excerpts copies the memory
+                    for name, seen in memory.items():
+                        memory[name] = [part[going] for part in seen]
+                    active, best, done = active[going], best[going], done[going]
+            latest = best[:, None]
+        sure = ((total / ((tokens != end).sum(1) + 1) > -1) & (silent < 0.6)).tolist()
+        texts = map(model.text, tokens.tolist())
+        return [_spoken(text) * keep for text, keep in zip(texts, sure, strict=True)]
+
+
+def _spoken(text: str) -> str:
+    """Without notes on other sounds, and without the loops that Whisper can fall into."""
+    text = re.sub(r"\[[^]]*(\]|$)|\([^)]*(\)|$)|\*[^*]*(\*|$)|[♪♫][^♪♫]*([♪♫]|$)", " ", text)
+    return re.sub(r"(\b\w.{0,80}?)\1{3,}", r"\1", text).strip()

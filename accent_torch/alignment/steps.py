@@ -1,0 +1,180 @@
+"""Give rows their phones: transcribe those without a transcript, train an aligner, and align. Each step is stored."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from accent_torch.alignment.aligner import COLUMNS, MIN_TRAINING_SECONDS, Aligner
+from accent_torch.alignment.recogniser import Transcriber
+from accent_torch.data.given_phones import alignment_names
+from accent_torch.data.manifest import Row
+from accent_torch.errors import Failure, InputError
+from accent_torch.extraction.passes import End, Pass
+from accent_torch.extraction.workspace import Extracted, Workspace
+from accent_torch.formats.files import write_file
+from accent_torch.media.batches import MediaBatch
+from accent_torch.media.pieces import Piece
+from accent_torch.ops.cepstra import FRAMES_PER_SECOND
+from accent_torch.ragged import Ragged
+from accent_torch.store.shards import Arrays, Store, digest_of
+
+_NO_ALIGNER = Failure(
+    "no alignment",
+    "the model's aligner has no lexicon in the phone set of its training data; give alignments, or fit again with "
+    "--model.aligner.lexicon",
+)
+
+
+def transcribe(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> list[Row]:
+    """Fill in the transcript, or the failure, of each row that has neither an alignment nor a transcript."""
+    rows = list(rows)
+    bare = [index for index, row in enumerate(rows) if not (row.alignment or row.transcript or row.failure)]
+    if not bare:
+        return rows
+    # The aligner needs these frames anyway, and unreadable files alone are then no reason to fetch a recogniser.
+    readable = workspace.extract(aligner.frames, [rows[index] for index in bare], description="Reading")
+    if readable.keys():
+        transcriber = Transcriber(workspace.resources.recogniser, aligner.language).to(aligner.device)
+        readable = workspace.extract(transcriber, readable.rows_with_failures(), description="Transcribing")
+    for index, row, result in zip(bare, readable.rows_with_failures(), readable.results, strict=True):
+        text = "" if isinstance(result, Failure) else readable.store.read([result], "text")[0].tobytes().decode()
+        rows[index] = row._replace(transcript=text.strip())
+    return rows
+
+
+def _weights(aligner: Aligner) -> bytes:
+    return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in aligner.state_dict().items()})
+
+
+def _training_sample(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> tuple[Extracted, int]:
+    """Rows that take each speaker in turn until they hold enough audio, and their number of frames."""
+    turns: Counter[str] = Counter()
+    order: list[tuple[int, int, Row]] = []
+    for row in sorted(
+        (row for row in rows if not row.failure),
+        key=lambda row: digest_of([row.speaker, alignment_names(row)[0], row.start]),
+    ):
+        turns[row.speaker] += 1
+        order.append((turns[row.speaker], len(order), row))
+    candidates, wanted = [row for *_, row in sorted(order)], aligner.minutes * 60 * FRAMES_PER_SECOND
+    count = 16
+    while True:
+        sample = workspace.extract(aligner.frames, candidates[:count], description="Reading for the aligner")
+        chosen, frames = [], 0
+        for index, key in sample.keys().items():
+            if frames < wanted:
+                chosen.append(index)
+                frames += sample.store.entries[key]["cepstra"].rows
+        if frames >= wanted or count >= len(candidates):
+            return sample.take(chosen), frames
+        count = round(count * min(1.2 * wanted / max(frames, 1), 100)) + 1
+
+
+@torch.no_grad()
+def train_aligner(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> None:
+    """Fit it on those of the rows that its settings allow, unless the store has the result of doing just that."""
+    allowed = [
+        row
+        for row in rows
+        if (not aligner.speakers or row.speaker in aligner.speakers)
+        and (not aligner.labels or row.label in aligner.labels)
+    ]
+    if not allowed:
+        raise InputError("No training row has one of the aligner's `speakers` and `labels`.")
+    sample, frames = _training_sample(workspace, aligner, allowed)
+    keys = list(sample.keys().values())
+    transcripts = [[] if row.alignment else aligner.dictionary.words(row.transcript) for row in sample.rows]
+    aligner.inventory = aligner.inventory[:0]
+    if not keys:
+        return
+    if not any(row.alignment for row in sample.rows):
+        if not any(aligner.dictionary.pronunciations(word) for words in transcripts for word in words):
+            raise InputError("The lexicon has none of the transcripts' words. Give one with --model.aligner.lexicon.")
+        if frames < MIN_TRAINING_SECONDS * FRAMES_PER_SECOND:
+            raise InputError(
+                f"{frames / FRAMES_PER_SECOND:.0f} s of audio is too little to train an aligner, which needs "
+                f"{MIN_TRAINING_SECONDS} s. Add recordings or, with `align`, give a saved aligner as --ckpt_path."
+            )
+    lexicon = hashlib.sha256(aligner.entries.cpu().numpy().tobytes()).hexdigest()
+    name = digest_of([aligner.describe(), aligner.revision, lexicon, keys, transcripts])
+    file = workspace.root / "aligners" / f"{name}.safetensors"
+    if not workspace.rank and not file.exists():
+        with workspace.progress("Training the aligner", 1) as advance:
+            batch = {c: Ragged.from_arrays(sample.store.read(keys, c), aligner.device) for c in aligner.frames.stored}
+            aligner.fit(batch, transcripts)
+            write_file(file, _weights(aligner))
+            advance()
+    workspace.gather(None)
+    try:
+        aligner.load_state_dict(safetensors.torch.load_file(file))
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{file}: damaged ({error}). Delete it, and the aligner is trained again.") from None
+
+
+@dataclass
+class _Utterance(Piece):
+    cepstra: np.ndarray
+    words: list[str]
+
+    uploaded = ("cepstra",)
+
+    @property
+    def nbytes(self) -> int:
+        return 14 * self.cepstra.nbytes  # with the deltas; the search takes the utterances in groups that fit
+
+
+class _AlignmentPass(Pass):
+    """Its pieces are stored cepstra."""
+
+    def __init__(self, aligner: Aligner, frames: Extracted, store: Store) -> None:
+        super().__init__(frames.rows, store, aligner.device)
+        self.aligner, self.frames = aligner, frames
+
+    def events(self) -> AbstractContextManager[Iterator[tuple[int, Any]]]:
+        return nullcontext((index, event) for index in self.share for event in self._events(index))
+
+    def _events(self, index: int) -> Iterator[_Utterance | End]:
+        row, frames = self.rows[index], self.frames.results[index]
+        key = digest_of([str(frames), row.transcript])
+        failure = frames if isinstance(frames, Failure) else self.store.failures.get(key)
+        if not (failure := failure if failure or self.aligner.fitted else _NO_ALIGNER) and not self.store.has(
+            key, COLUMNS
+        ):
+            cepstra = self.frames.store.read([str(frames)], "cepstra")[0]
+            yield _Utterance(cepstra, self.aligner.dictionary.words(row.transcript))
+        yield End(key, key, failure)
+
+    def compute(self, batch: MediaBatch, states: Sequence[None]) -> tuple[Sequence[Arrays | Failure], Sequence[None]]:
+        found = self.aligner(batch["cepstra"], [piece.words for piece in batch.pieces])
+        pairs = zip(found, batch.rows, strict=True)
+        return [
+            own if isinstance(own, Failure) else own | {"time": own["time"] + row.start} for own, row in pairs
+        ], states
+
+
+def align(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> Extracted:
+    """Align rows that have transcripts. Times in the results count from the start of the file."""
+    frames = workspace.extract(aligner.frames, rows, description="Reading")
+    weights = hashlib.sha256(_weights(aligner)).hexdigest()
+    store = workspace.store(aligner.describe() | {"revision": aligner.revision, "weights": weights})
+    return workspace.run(_AlignmentPass(aligner, frames, store), "Aligning")
+
+
+def with_phones(workspace: Workspace, aligner: Aligner, rows: Sequence[Row], required: bool) -> list[Row]:
+    """Point each row without an alignment to an automatic one. Where there is none, it fails if one is `required`."""
+    rows = list(rows)
+    if bare := [index for index, row in enumerate(rows) if not row.alignment]:
+        aligned = align(workspace, aligner, [rows[index] for index in bare])
+        for index, (row, result) in zip(bare, aligned.outcomes(), strict=True):
+            if not isinstance(result, Failure):
+                rows[index] = row._replace(aligned=f"{aligned.store.folder.name}/{result}")
+            elif required:
+                rows[index] = row._replace(failure=result)
+    return rows

@@ -1,0 +1,75 @@
+"""`accent-torch evaluate`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace
+
+from accent_torch.alignment.outputs import unknown_words
+from accent_torch.cli.job import Job
+from accent_torch.cli.scoring import (
+    add_report_options,
+    heard_excerpts,
+    listeners_answers,
+    make_report,
+    publish,
+    refuse_other_labels,
+    report_folder,
+)
+from accent_torch.data import splits
+from accent_torch.data.manifest import Row
+from accent_torch.evaluation.folds import extract_for_folds, score_folds
+from accent_torch.evaluation.papers import Variant
+from accent_torch.evaluation.study import Study
+from accent_torch.extraction.workspace import Extracted
+from accent_torch.formats.files import write_file
+from accent_torch.model.classifier import Model
+from accent_torch.training.tuning import FineTuning, fold_trainer, refuse_if_untunable
+
+_METHODS = {
+    "holdout": "The model was fitted and tuned on other speakers than these test speakers.",
+    "kfold": "The speakers were dealt into {} folds, and each fold was scored by a model fitted on the others.",
+    "loso": "Each speaker was scored by a model fitted on all the others.",
+}
+Plan = tuple[splits.Protocol, list[Row], Sequence[splits.Fold], Sequence[Variant]]
+
+
+def add_options(
+    parser: ArgumentParser, usual: str = "holdout if the manifest has a split column, and else kfold"
+) -> None:
+    parser.add_argument("--protocol", type=splits.Protocol | None, help=f"By default {usual}.")
+    parser.add_argument("--folds", type=int, default=5, help="The number of folds of kfold.")
+    add_report_options(parser, out_required=True)
+
+
+def _usual_plan(model: Model, rows: Sequence[Row], protocol: splits.Protocol | None, folds: int, seed: int) -> Plan:
+    protocol = protocol or ("holdout" if rows[0].split else "kfold")
+    return protocol, *splits.plan(rows, protocol, folds, seed), []
+
+
+def run(given: Namespace, job: Job, plan: Callable[..., Plan] = _usual_plan) -> None:
+    splits.refuse(splits.training_problems(rows := job.corpus.read()))
+    model, folder = job.unfitted(), report_folder(job, given.out, "config.yaml")
+    protocol, rows, folds, variants = plan(model, rows, given.protocol, given.folds, job.seed)
+    for training, _ in folds:
+        refuse_other_labels(rows, sorted({rows[i].label for i in training or () if rows[i].split != "validation"}))
+    if job.epochs:
+        refuse_if_untunable(model)
+
+    def fit(training: Extracted) -> dict[str, Any]:
+        chosen = model.fit(training, job.seed)
+        if job.epochs and job.trainer:
+            chosen |= FineTuning(model, training, job.seed, job.recipe.learning_rate).run(fold_trainer(job.trainer))
+        return chosen
+
+    answers = listeners_answers(given, rows)
+    study = Study(model, rows if given.shortcuts else (), variants, heard_excerpts(answers), job.seed)
+    with job.workspace(folder) as workspace:
+        study.prepare(workspace, versions := extract_for_folds(model, workspace, rows, folds))
+        scored = score_folds(model, workspace, versions, folds, fit, study.observe)
+        notes = {"protocol": protocol, "folds": len(folds), "seed": job.seed}
+        cue_folds = folds, "Each was fitted on the model's training speakers, and scored under the same splits."
+        report = make_report(job, study, rows, scored, cue_folds, answers, _METHODS[protocol].format(len(folds)), notes)
+    if job.writes:
+        write_file(folder / "config.yaml", job.config)
+    publish(job, "test", report, unknown_words(versions[0].rows, model.streams[0].aligner), folder)

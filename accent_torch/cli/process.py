@@ -1,0 +1,42 @@
+"""Settings of the whole process, which only the command line may change."""
+
+import atexit
+import gc
+import io
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+
+def prepare() -> None:
+    # Idle OpenMP threads spin for milliseconds by default, which starves the decoders and any other job on the cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # The collector would walk torch's million objects many times during the imports, and again on the way out.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a label that the terminal cannot show must not end the job
+
+
+@contextmanager
+def thread_for_each_core() -> Iterator[None]:
+    """Lend the ops threads in which torch uses one core each."""
+    import torch
+
+    from accent_torch.ops.chunks import core_threads
+    from accent_torch.ops.memory import set_to
+
+    everyone = threading.Barrier(count := torch.get_num_threads())
+
+    def confine(_: int) -> None:
+        torch.get_num_threads()  # a thread's first call takes over the process's setting, and would undo the next line
+        torch.set_num_threads(1)
+        everyone.wait()
+
+    with ThreadPoolExecutor(count, "accent-torch") as threads, set_to(core_threads, threads if count > 1 else None):
+        list(threads.map(confine, range(count)))
+        torch.set_num_threads(count)  # for threads that start later
+        yield

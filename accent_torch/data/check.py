@@ -1,0 +1,100 @@
+"""Find what is wrong with a corpus without decoding it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from accent_torch.data.given_phones import given_phones
+from accent_torch.data.manifest import Row, read_manifest
+from accent_torch.data.splits import training_problems
+from accent_torch.errors import ItemError
+from accent_torch.formats.truncation import is_truncated
+from accent_torch.phonetics import phones
+from accent_torch.store.digests import Digests
+
+_FEW_SPEAKERS = 5
+_SHOWN = 20
+
+
+class CheckReport(NamedTuple):
+    overview: list[str]
+    problems: dict[str, list[str]]
+
+    def __str__(self) -> str:
+        lines = list(self.overview)
+        for kind, problems in self.problems.items():
+            lines += ["", f"{kind} ({len(problems)}):", *(f"  {problem}" for problem in problems[:_SHOWN])]
+            lines += [f"  and {len(problems) - _SHOWN} more"] * (len(problems) > _SHOWN)
+        return "\n".join(lines if self.problems else [*lines, "No problems found."])
+
+
+def check_corpus(manifest: Path, tier: str = "") -> CheckReport:
+    rows = [row._replace(tier=row.tier or tier) for row in read_manifest(manifest)]
+    speakers = Counter(label for label, _ in {(row.label, row.speaker) for row in rows if row.label and row.speaker})
+    recordings = Counter(row.label for row in rows)
+    overview = [f"{manifest}: {len(rows)} rows"]
+    overview += [f"  {label}: {speakers[label]} speakers, {recordings[label]} rows" for label in sorted(speakers)]
+    problems = {
+        "Labels, speakers and splits": list(training_problems(rows)),
+        "Classes with too few speakers": [
+            f'"{label}" has {count}; five-fold evaluation needs {_FEW_SPEAKERS} to have the class in every fold.'
+            for label, count in sorted(speakers.items())
+            if 1 < count < _FEW_SPEAKERS
+        ],
+        "Files": list(_file_problems(rows)),
+        "Duplicate recordings": list(_duplicates(rows)),
+        "Alignments": list(_alignment_problems(rows)),
+    }
+    return CheckReport(overview, {kind: found for kind, found in problems.items() if found})
+
+
+def _size(path: Path) -> int | None:
+    with suppress(OSError, ValueError):
+        return path.stat().st_size if path.is_file() else None
+    return None
+
+
+def _file_problems(rows: Sequence[Row]) -> Iterator[str]:
+    for row in rows:
+        for name in filter(None, (row.path, row.alignment, row.landmarks)):
+            size = _size(path := row.locate(name))
+            if not size and not (size is None and name == row.landmarks and path.is_dir()):
+                yield f"{row.place}: {path} is {'missing' if size is None else 'empty'}."
+            elif name == row.path:
+                try:
+                    if is_truncated(path):
+                        yield f"{row.place}: {path} is truncated."
+                except OSError as error:
+                    yield f"{row.place}: {path}: {error.strerror}."
+
+
+def _duplicates(rows: Sequence[Row]) -> Iterator[str]:
+    """Rows with the same bytes and span. Only files whose size and first block match another's are read in full."""
+    digests = Digests()
+    alike: dict[object, list[Row]] = defaultdict(list)
+    for row in rows:
+        if size := _size(path := row.locate(row.path)):
+            with suppress(OSError), path.open("rb") as file:
+                alike[size, hash(file.read(1 << 14)), row.start, row.end, row.tier].append(row)
+    for group in (group for group in alike.values() if len(group) > 1):
+        first: dict[str, Row] = {}
+        for row in group:
+            if (other := first.setdefault(digests.of(row.locate(row.path)), row)) is not row:
+                yield f"{row.place}: {row.path} is a duplicate of {other.path} (line {other.line})."
+
+
+def _alignment_problems(rows: Sequence[Row]) -> Iterator[str]:
+    by_set: dict[str, list[Row]] = defaultdict(list)
+    for row in (row for row in rows if row.alignment and _size(row.locate(row.alignment))):
+        try:
+            spoken = {interval.label for interval in given_phones(row)} - {phones.PAUSE, phones.UNKNOWN}
+        except ItemError as error:
+            yield f"{row.place}: {error.failure.detail}"
+        else:
+            for symbol in list(spoken)[:1]:
+                by_set[phones.phone_set(symbol)].append(row)
+    usual = max(by_set, key=lambda name: len(by_set[name]), default="")
+    for name in by_set.keys() - {usual}:
+        yield from (f"{row.place}: {row.alignment} is in {name}, but most are in {usual}." for row in by_set[name])

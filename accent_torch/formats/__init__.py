@@ -1,0 +1,1 @@
+"""Text, table, alignment, lexicon and landmark files, read and written."""

@@ -1,0 +1,84 @@
+"""Given face landmarks: OpenFace CSV, and `.pts` files with one frame each."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from accent_torch.errors import InputError
+from accent_torch.formats.files import read_text
+from accent_torch.formats.tables import read_table
+
+POINTS = 68
+_COORDINATES = [f"{axis}_{point}" for point in range(POINTS) for axis in "xy"]
+
+
+class Landmarks(NamedTuple):
+    """Points in pixels of the upright picture, for the frames that have them. Frames count from 0.
+
+    OpenFace's timestamps are only the frame number over the nominal rate, so numbers are used wherever there are any.
+    """
+
+    points: NDArray[np.float32]  # (row, 68, 2)
+    keys: NDArray[np.float64]  # (row,), ascending
+    by_time: bool
+
+    def at(self, number: int, seconds: float) -> NDArray[np.float32]:
+        """The points of one frame, NaN if it has none."""
+        key, tolerance = (seconds, 0.008) if self.by_time else (number, 0.5)
+        row = np.searchsorted(self.keys, key - tolerance)
+        found = row < len(self.keys) and self.keys[row] <= key + tolerance
+        return self.points[row] if found else np.full((POINTS, 2), np.nan, np.float32)
+
+
+def read_landmarks(path: Path) -> Landmarks:
+    """Read an OpenFace CSV, a folder of `.pts` files that are numbered by frame from 1 (or 0), or one `.pts` file."""
+    if path.is_dir():
+        files = sorted(path.glob("*.pts"))
+        numbers = [int(digits[-1]) for file in files if (digits := re.findall(r"\d+", file.stem))]
+        if not files or len(set(numbers)) != len(files):
+            raise InputError(f"{path}: expected .pts files whose names end in their frame numbers, such as 000001.pts.")
+        rows = {number - min(1, min(numbers)): _pts(file) for number, file in zip(numbers, files, strict=True)}
+        return _landmarks(rows, by_time=False)
+    return _landmarks({0: _pts(path)}, by_time=False) if path.suffix.lower() == ".pts" else _openface(path)
+
+
+def _landmarks(rows: dict, by_time: bool) -> Landmarks:
+    keys = sorted(rows)
+    return Landmarks(
+        np.array([rows[key] for key in keys], np.float32).reshape(-1, POINTS, 2), np.array(keys, float), by_time
+    )
+
+
+def _pts(path: Path) -> NDArray[np.float32]:
+    try:
+        values = np.array(read_text(path).partition("{")[2].partition("}")[0].replace(",", ".").split(), np.float32)
+    except ValueError:
+        raise InputError(f"{path}: expected pairs of numbers between braces.") from None
+    if len(values) != 2 * POINTS:
+        raise InputError(f"{path}: has {len(values) // 2} points; only the {POINTS}-point face scheme can be read.")
+    return values - 1  # the format counts pixels from 1
+
+
+def _openface(path: Path) -> Landmarks:
+    rows: dict[float, NDArray[np.float32]] = {}
+    face, by_time, first = None, False, 1.0
+    for line, cells in read_table(path, "x_0", {"frame", "timestamp", "face_id", "success", "x_68", *_COORDINATES}):
+        if "x_68" in cells:
+            raise InputError(f"{path}, line {line}: more than {POINTS} points; only that face scheme can be read.")
+        face = face or cells.get("face_id")
+        if cells.get("face_id") != face:  # follow the first person
+            continue
+        try:
+            by_time = "frame" not in cells
+            key = float(cells["timestamp" if by_time else "frame"].replace(",", "."))
+            first = min(first, key)
+            if "x_0" in cells and cells.get("success", "1").casefold() not in ("0", "0.0", "0,0", "false"):
+                rows[key] = np.array([cells[name].replace(",", ".") for name in _COORDINATES], np.float32)
+        except KeyError as error:
+            raise InputError(f"{path}, line {line}: no value for {error}.") from None
+        except ValueError as error:
+            raise InputError(f"{path}, line {line}: {error}.") from None
+    return _landmarks(rows if by_time else {key - first: points for key, points in rows.items()}, by_time)

@@ -1,0 +1,90 @@
+"""Opening a local media file, and decoding one of its streams on the file's own clock."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import av
+from av.container import InputContainer
+
+from accent_torch.errors import ItemError
+from accent_torch.formats.truncation import is_truncated
+
+MAX_SECONDS = 24 * 3600
+MAX_PIXELS = 8192 * 8192
+_SEEK_BEYOND_SECONDS = 5.0
+# Containers that hold their own media. Playlists and scripts (HLS, DASH, concat, SDP) would open other files or URLs.
+_FORMATS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dv,eac3,flac,flv,ircam,ivf,matroska,mov,mp3,mpeg,mpegts,mxf,nistsphere,nut,"
+    "ogg,rm,sox,voc,w64,wav,wv,yuv4mpegpipe"
+)
+
+
+@contextmanager
+def open_media(path: Path) -> Iterator[InputContainer]:
+    if not path.stat().st_size:
+        raise ItemError("empty file", str(path))
+    if is_truncated(path):
+        raise ItemError("truncated file", f"{path} is shorter than its header says")
+    options = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
+    try:
+        container = av.open(f"file:{path}", container_options=options, options={"max_pixels": str(MAX_PIXELS)})
+    except av.FFmpegError as error:
+        raise ItemError("not a media file", f"{path} is damaged, or is not audio or video ({error.strerror})") from None
+    try:
+        with container:
+            yield container
+    except av.FFmpegError as error:
+        raise ItemError("damaged file", f"{path} cannot be decoded ({error.strerror})") from None
+
+
+def video_stream(container: InputContainer) -> av.VideoStream | None:
+    """The first video stream that is not cover art."""
+    return next((s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic), None)
+
+
+def start_seconds(container: InputContainer) -> float:
+    return (container.start_time or 0) / av.time_base
+
+
+def timed_frames(container: InputContainer, stream: Any, start: float = 0.0) -> Iterator[tuple[float, Any]]:
+    """Decode from `start` or earlier. Each frame comes with its time in seconds from the start of the file."""
+    is_audio = stream.type == "audio"
+    if stream.codec_context is None:
+        raise ItemError("unknown codec", f"no decoder for the {stream.type} track")
+    # Sound alone starts with its first sample, whatever the encoder's delay does to the timestamps.
+    origin = start_seconds(container) if video_stream(container) else None
+    expected, bad_packets = 0.0, 0
+    seek_to = start - 1 if start > _SEEK_BEYOND_SECONDS else None
+    back_off, first = 4.0, True
+    packets = container.demux(stream)
+    while (packet := next(packets, None)) is not None:
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            bad_packets += 1
+            if bad_packets > (3 if is_audio else 0) and not first:  # tags in the midst of MP3 frames are common
+                raise
+            continue
+        for frame in frames:
+            seconds = frame.time
+            if origin is None:
+                origin = seconds or 0.0
+            seconds = expected if seconds is None else seconds - origin
+            if first and seek_to is not None and (back_off == 4 or seconds > start):
+                # The first frame has fixed the clock. If a seek lands too late, go further back.
+                container.seek(int((origin + max(seek_to, 0)) / stream.time_base), stream=stream)
+                seek_to, back_off = (seek_to - back_off if seek_to > 0 else None), back_off * 4
+                packets = container.demux(stream)
+                break
+            if seconds > MAX_SECONDS:
+                raise ItemError("too long", f"the limit is {MAX_SECONDS // 3600} hours")
+            first = False
+            expected = seconds + (
+                frame.samples / frame.sample_rate if is_audio else 1 / float(stream.guessed_rate or 25)
+            )
+            yield seconds, frame
+    declared = float((stream.duration or 0) * stream.time_base)
+    if container.format.name == "flac" and not first and expected < declared - 0.01:  # FLAC declares samples, not bytes
+        raise ItemError("truncated file", f"{expected:.1f} s of the {declared:.1f} s that its header gives")

@@ -1,0 +1,189 @@
+"""Video frames chosen by timestamp, upright, as 8-bit limited-range YUV planes with square pixels."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import ColorRange, VideoReformatter
+from numpy.typing import NDArray
+
+from accent_torch.data.manifest import Row
+from accent_torch.errors import InputError, ItemError
+from accent_torch.formats.landmarks import read_landmarks
+from accent_torch.media.audio import speech_span
+from accent_torch.media.containers import MAX_PIXELS, open_media, timed_frames, video_stream
+from accent_torch.media.pieces import Piece
+
+KEY_INTERVAL = 8  # the tracker searches every eighth frame, so every piece but the last is a multiple of it
+MAX_SIDE = 1920  # larger pictures are scaled down to this
+Plane = NDArray[np.uint8]
+
+
+class Frame(NamedTuple):
+    number: int
+    seconds: float
+    planes: list[Plane]
+    scale: tuple[float, float]  # from pixels of the upright picture, as stored, to those of `planes`
+
+
+@dataclass
+class VideoPiece(Piece):
+    luma: Plane  # (frame, height, width)
+    chroma: Plane  # (frame, 2, height / 2, width / 2), or without channels if nothing needs colour
+    times: NDArray[np.float64]
+    points: NDArray[np.float32] | None  # (frame, 68, 2), if given
+    scale: tuple[float, float]
+    mouth_only: bool
+
+    uploaded = ("luma", "chroma")
+
+    @property
+    def nbytes(self) -> int:
+        """Its planes, those of the next batch, and the ROIs."""
+        return 2 * (self.luma.nbytes + self.chroma.nbytes) + len(self.luma) * (1 << 16)
+
+    @property
+    def kind(self) -> object:
+        return self.luma.shape[1:], type(self.luma), self.points is None, self.mouth_only
+
+
+class FrameSource:
+    """Decodes one stream with FFmpeg. A subclass may keep its planes on a GPU instead."""
+
+    def __init__(self, path: Path, container: InputContainer, stream: av.VideoStream) -> None:
+        self.path, self.container, self.stream = path, container, stream
+        self.upright: Upright | None = None
+
+    def frames(self, start: float) -> Iterator[tuple[float, Any]]:
+        return timed_frames(self.container, self.stream, start)
+
+    def planes(self, frame: Any) -> tuple[list[Plane], tuple[float, float]]:
+        """The Y, U and V planes, and their scale."""
+        self.upright = self.upright or Upright(frame, float(self.stream.sample_aspect_ratio or 1))
+        return self.upright(frame), self.upright.scale
+
+    def thumbnail(self, frame: Any, luma: Plane) -> NDArray[np.int16]:
+        return luma[::4, ::4].astype(np.int16)
+
+
+Source = Callable[[Path, InputContainer, av.VideoStream], FrameSource]
+
+
+@dataclass(frozen=True)
+class VideoReader:
+    frame_rate: float
+    trim_silence: bool
+    piece_bytes: int = 12 << 20
+    source: Source = FrameSource
+    stack: Callable[[list[Any]], Any] = np.stack
+
+    def __call__(self, row: Row) -> Iterator[VideoPiece]:
+        path = row.locate(row.path)
+        try:
+            landmarks = read_landmarks(row.locate(row.landmarks)) if row.landmarks and not row.mouth_only else None
+        except InputError as error:
+            raise ItemError("bad landmarks", str(error)) from None
+        start, end = speech_span(path, row.start, row.end) if self.trim_silence else (row.start, row.end)
+        numbered = landmarks is not None and not landmarks.by_time
+        frames = read_frames(path, self.frame_rate, start, end, numbered, self.source)
+        for first in frames:
+            count = KEY_INTERVAL * min(16, max(1, self.piece_bytes // (KEY_INTERVAL * first.planes[0].nbytes * 3 // 2)))
+            piece = [first, *islice(frames, count - 1)]
+            luma = self.stack([frame.planes[0] for frame in piece])
+            chroma = luma[:, None, :0, :0]
+            if landmarks is None and not row.mouth_only:
+                chroma = self.stack([plane for frame in piece for plane in frame.planes[1:]])
+                chroma = chroma.reshape(len(piece), 2, *chroma.shape[1:])
+            points = None
+            if landmarks is not None:
+                given = np.stack([landmarks.at(frame.number, frame.seconds) for frame in piece])
+                points = ((given + 0.5) * first.scale - 0.5).astype(np.float32)
+            yield VideoPiece(
+                luma, chroma, np.array([frame.seconds for frame in piece]), points, first.scale, row.mouth_only
+            )
+
+
+def read_frames(
+    path: Path, rate: float, start: float, end: float | None, numbered: bool = False, source: Source = FrameSource
+) -> Iterator[Frame]:
+    """At most `rate` frames a second, none repeating the one before. `numbered` counts frames, so it cannot seek."""
+    with open_media(path) as container:
+        if (stream := video_stream(container)) is None:
+            raise ItemError("no video track")
+        if (codec := stream.codec_context) is not None:
+            if codec.width * codec.height > MAX_PIXELS:
+                raise ItemError("frame too large", f"{codec.width}x{codec.height}; the limit is 8192x8192")
+            codec.options = {"max_pixels": str(MAX_PIXELS)}
+            codec.thread_count = 1  # there is a decoder process for each core
+        decoded, anchor, last_tick, last_picture = source(path, container, stream), None, -1, None
+        for number, (seconds, frame) in enumerate(decoded.frames(0 if numbered else start)):
+            if end is not None and seconds >= end - 1e-6:
+                break
+            if seconds < start - 1e-6:
+                continue
+            anchor = seconds if anchor is None else anchor
+            # A frame stands for a tick even if it comes a little early, so jitter in the timestamps drops none.
+            if (tick := math.floor((seconds - anchor) * rate + 0.3)) <= last_tick:
+                continue
+            planes, scale = decoded.planes(frame)
+            picture = decoded.thumbnail(frame, planes[0])
+            if last_picture is None or not _repeats(picture, last_picture):
+                last_tick, last_picture = tick, picture
+                yield Frame(number, seconds, planes, scale)
+        if anchor is None:
+            raise ItemError("no frames", "the span lies outside the video" if start else "")
+
+
+def _repeats(picture: NDArray[np.int16], previous: NDArray[np.int16]) -> bool:
+    """Whether a frame is the previous one again, allowing for the little that encoding it twice changes."""
+    return bool(np.abs(picture - previous).max() <= 2)
+
+
+def _full_range(frame: av.VideoFrame) -> bool:
+    return frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
+
+
+class Upright:
+    """Converts every frame of a stream to the size and orientation that its first one is displayed in."""
+
+    def __init__(self, first: av.VideoFrame, pixel_aspect: float) -> None:
+        self.reformatter = VideoReformatter()
+        width, height = first.width * max(pixel_aspect, 1), first.height / min(pixel_aspect, 1)
+        shrink = min(1, MAX_SIDE / max(width, height))
+        self.width, self.height = max(2, round(width * shrink)), max(2, round(height * shrink))
+        side_data: Any = first.side_data.get("DISPLAYMATRIX")
+        a, b, _, c, d = np.frombuffer(bytes(side_data), np.int32)[:5].tolist() if side_data else (1, 0, 0, 0, 1)
+        self.transposed = abs(b) > abs(a)
+        self.flips = tuple(-1 if value < 0 else 1 for value in ((b, c) if self.transposed else (d, a)))
+        scale = self.width / first.width, self.height / first.height
+        self.scale = (scale[1], scale[0]) if self.transposed else scale
+
+    def must_reformat(self, frame: av.VideoFrame) -> bool:
+        return _full_range(frame) or (frame.format.name, frame.width, frame.height) != (
+            "yuv420p",
+            self.width,
+            self.height,
+        )
+
+    def __call__(self, frame: av.VideoFrame) -> list[Plane]:
+        if self.must_reformat(frame):
+            frame = self.reformatter.reformat(
+                frame,
+                self.width,
+                self.height,
+                "yuv420p",
+                interpolation="BICUBIC",
+                src_color_range=ColorRange.JPEG if _full_range(frame) else ColorRange.MPEG,
+                dst_color_range=ColorRange.MPEG,
+                threads=1,
+            )
+        planes = [
+            np.ndarray((p.height, p.width), np.uint8, memoryview(p), strides=(p.line_size, 1)) for p in frame.planes
+        ]
+        return [(plane.T if self.transposed else plane)[:: self.flips[0], :: self.flips[1]] for plane in planes]

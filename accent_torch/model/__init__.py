@@ -1,0 +1,1 @@
+"""A front end and a head as one classifier: fitting, calibration, fusion and checkpoints."""

@@ -1,0 +1,216 @@
+"""A front end and a head together: fit on extracted rows, score them, or predict from files."""
+
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from accent_torch.alignment import steps
+from accent_torch.alignment.aligner import Aligner
+from accent_torch.data.manifest import Row, rows_from_paths
+from accent_torch.data.splits import tuning_folds
+from accent_torch.errors import Failure, InputError
+from accent_torch.estimators.calibration import Calibration, smoothed
+from accent_torch.estimators.fitted import Fitted
+from accent_torch.extraction.resources import Resources
+from accent_torch.extraction.workspace import Extracted, Workspace
+from accent_torch.frontends import FrontEnd
+from accent_torch.heads import Head, Targets
+from accent_torch.model.out_of_fold import score_out_of_fold
+from accent_torch.model.predictions import Prediction
+from accent_torch.ops.memory import limited_to, within_memory
+from accent_torch.ops.precision import named_dtype
+from accent_torch.store.features import Batches
+from accent_torch.store.shards import digest_of
+from accent_torch.transfer import upload
+
+Outcome = Failure | Float[Tensor, " class"]  # log probabilities
+_CALIBRATION_ITEMS = 1000
+
+
+class Model(Fitted, ABC):
+    """What a checkpoint holds: one classifier, or two that are fused."""
+
+    def __init__(self, *buffers: str) -> None:
+        super().__init__(*buffers)
+        self.classes: list[str] = []
+        self.speakers: list[str] = []  # hashes of their names, to notice a test on training speakers
+
+    @property
+    @abstractmethod
+    def streams(self) -> list["Classifier"]: ...
+
+    @abstractmethod
+    def extract(self, workspace: Workspace, rows: Sequence[Row], training: Iterable[int] | None = None) -> Extracted:
+        """Features of the rows. To fit, give the indices of the `training` rows, on which an aligner may be trained."""
+
+    @abstractmethod
+    def fit(self, corpus: Extracted, seed: int = 0) -> dict[str, Any]:
+        """Learn from the rows, except those of the validation split, which only tune. Returns what was chosen."""
+
+    @abstractmethod
+    def outcomes(self, corpus: Extracted) -> Iterator[Outcome]:
+        """One for each row."""
+
+    def combine(self, corpus: Extracted) -> dict[str, Any]:
+        """Weigh the streams, once they are calibrated. Returns what was chosen."""
+        return {}
+
+    def complete(self, workspace: Workspace, corpus: Extracted) -> None:
+        """Add what only new recordings will need, so that a checkpoint can predict from plain media."""
+        for stream, part in zip(self.streams, corpus.streams, strict=True):
+            stream.frontend.prepare(part.rows)
+            stream.frontend.keep_for(stream.head.columns)
+            if stream.frontend.phones_needed == "always" and all(row.alignment for row in part.rows):
+                stream.train_aligner(workspace, part.take(part.keys()).rows)
+
+    def has_heard(self, speakers: Iterable[str]) -> list[str]:
+        """Those of the speakers whose names were in the training data."""
+        known = set(self.speakers)
+        return sorted(speaker for speaker in set(speakers) if digest_of(speaker) in known)
+
+    @within_memory
+    @torch.no_grad()
+    def score(self, corpus: Extracted) -> list[Prediction]:
+        """One prediction for each row, the failed ones too."""
+        return [
+            Prediction.of(row, outcome if isinstance(outcome, Failure) else outcome.exp().tolist(), self.classes)
+            for row, outcome in zip(corpus.rows, self.outcomes(corpus), strict=True)
+        ]
+
+    def predict(
+        self, inputs: str | Path | Row | Iterable[str | Path | Row], precision: str | None = None, **resources: Any
+    ) -> list[Prediction]:
+        """Classify media files, the recordings in folders, or manifest rows.
+
+        `precision` is as `--trainer.precision`, and the other keywords are those of `Resources`.
+        """
+        inputs, allowed = [inputs] if isinstance(inputs, str | Path | Row) else inputs, Resources(**resources)
+        rows = [row for item in inputs for row in ([item] if isinstance(item, Row) else rows_from_paths([item]))]
+        with tempfile.TemporaryDirectory() as folder, limited_to(allowed.batch_mb):
+            return self.score(self.extract(Workspace(Path(folder), allowed, precision=named_dtype(precision)), rows))
+
+
+class Classifier(Model):
+    shortest: Tensor  # the amount of speech that all but a twentieth of the training recordings reach
+
+    def __init__(self, frontend: FrontEnd, head: Head, aligner: Aligner | None = None) -> None:
+        super().__init__("shortest")
+        frontend.columns(head.fitting_columns)  # refuses a pair that does not go together
+        self.frontend, self.head, self.aligner = frontend, head, aligner or Aligner()
+        self.calibration = Calibration()
+        self.out_of_fold: dict[int, Tensor] = {}  # training rows' log probabilities from heads solved without them
+
+    @property
+    def streams(self) -> list["Classifier"]:
+        return [self]
+
+    def extract(self, workspace: Workspace, rows: Sequence[Row], training: Iterable[int] | None = None) -> Extracted:
+        needed = self.frontend.phones_needed
+        bare = not all(row.alignment for row in rows)
+        if bare and (needed == "always" or (needed and training is not None)):
+            if self.aligner.fitted or training is not None:
+                rows = steps.transcribe(workspace, self.aligner, rows)
+            if training is not None:
+                self.train_aligner(workspace, [rows[index] for index in training])
+            rows = steps.with_phones(workspace, self.aligner, rows, required=needed == "always")
+        columns = self.head.columns if training is None else self.head.fitting_columns
+        return workspace.extract(self.frontend, rows, columns)
+
+    def train_aligner(self, workspace: Workspace, rows: Sequence[Row]) -> None:
+        steps.train_aligner(workspace, self.aligner, [row for row in rows if row.split != "validation"])
+
+    def batches(self, corpus: Extracted, fitting: bool = False) -> Batches:
+        columns = self.head.fitting_columns if fitting else self.head.columns
+        return Batches(corpus.store, list(corpus.keys().values()), columns, self.head.device)
+
+    def targets(self, corpus: Extracted, seed: int) -> Targets:
+        """Of the rows that have not failed."""
+        rows, numbers = corpus.take(corpus.keys()).rows, {label: number for number, label in enumerate(self.classes)}
+        columns = (
+            [numbers[row.label] for row in rows],
+            tuning_folds(rows, seed),
+            [row.split != "validation" for row in rows],
+        )
+        labels, folds, final = (upload(column, self.head.device) for column in columns)
+        return Targets(labels, folds, final, len(self.classes))
+
+    @within_memory
+    @torch.no_grad()
+    def fit(self, corpus: Extracted, seed: int = 0) -> dict[str, Any]:
+        self.classes = sorted({row.label for row in corpus.rows})
+        rows = corpus.take(corpus.keys()).rows
+        if missing := set(self.classes) - {row.label for row in rows if row.split != "validation"}:
+            label = min(missing)
+            failures = [r for row, r in corpus.outcomes() if row.label == label and isinstance(r, Failure)]
+            cause = f" The first failed with: {failures[0]}" if failures else ""
+            raise InputError(f'No training recording of the class "{label}" could be used.{cause}')
+        self.speakers = sorted({digest_of(speaker) for speaker in {row.speaker for row in rows}})
+        targets, batches = self.targets(corpus, seed), self.batches(corpus, fitting=True)
+        chosen = self.head.fit(batches, targets, seed)
+        self.shortest = (
+            torch.cat([self.head.amounts(batch) for batch in self.batches(corpus)]).double().quantile(0.05)[None]
+        )
+        self.calibrate(corpus, targets, targets.spare_folds(), seed)
+        return chosen
+
+    @torch.no_grad()
+    def calibrate(self, corpus: Extracted, targets: Targets, folds: Sequence[int], seed: int) -> None:
+        """Fit the probabilities on these folds, each scored by the head as solved without it."""
+        batches, indices, folds_of = self.batches(corpus), list(corpus.keys()), targets.folds.tolist()
+        scorers = {fold: self.head.without_fold(fold, batches, targets, seed) for fold in folds}
+        # Going by a hash of the id, the streams of a fused model take the same rows.
+        held = [item for item, fold in enumerate(folds_of) if fold in scorers]
+        held = sorted(sorted(held, key=lambda item: digest_of(corpus.rows[indices[item]].id))[:_CALIBRATION_ITEMS])
+        own, rows = targets.take(targets.labels.new_tensor(held)), [indices[item] for item in held]
+        cases = score_out_of_fold(self.head, scorers, self.batches(corpus.take(rows)), own, seed)
+        if self.head.summed and held:
+            voices: dict[tuple[str, str], int] = {}
+            groups = [voices.setdefault((row.speaker, row.label), len(voices)) for row in corpus.take(rows).rows]
+            cases = cases.with_joined(own.labels.new_tensor(groups))
+        items, whole, scores, amounts = cases
+        weights = torch.where(whole, 1 / whole.sum(), 1 / (~whole).sum())  # whole recordings count for half
+        # Real errors rule out certainty by themselves, so the imagined one fades as they appear.
+        errors = int((scores[whole].argmax(1) != own.labels[items[whole]]).sum())
+        truth = smoothed(own.labels[items], targets.classes, len(held) * (1 + errors)) * weights[:, None]
+        self.calibration.fit(self.head.mean_evidence(scores, amounts), amounts, truth)
+        found = self.log_probabilities(scores, amounts)[whole]
+        if self.head.summed and held:
+            # These heads' scores are noisy in inverse proportion to their training speakers, at least in part, and
+            # the head itself has more of them than its copies without a fold.
+            fewer = sum(targets.without(fold).final.sum() for fold in folds) / len(folds)
+            self.calibration.curve[0] *= (targets.final.sum() / fewer) ** 0.7
+        self.out_of_fold = {rows[item]: row for item, row in zip(items[whole].tolist(), found, strict=True)}
+
+    def log_probabilities(self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"]) -> Tensor:
+        """From the head's evidence, and the amount of speech behind it."""
+        if not len(self.calibration.curve):  # as in a checkpoint of format 1
+            return scores.log_softmax(1)
+        # An encoder's frames tell less in a short recording than in the excerpts of long ones that were calibrated on.
+        context = (amounts / self.shortest.clamp(max=self.head.context)).clamp(max=1) ** 0.2
+        return self.calibration(self.head.mean_evidence(scores, amounts) * context[:, None], amounts)
+
+    def probabilities(self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"]) -> Tensor:
+        return self.log_probabilities(scores, amounts).exp()
+
+    def outcomes(self, corpus: Extracted) -> Iterator[Outcome]:
+        scored = self._scored(corpus)
+        return (result if isinstance(result, Failure) else next(scored) for result in corpus.results)
+
+    def _scored(self, corpus: Extracted) -> Iterator[Outcome]:
+        for batch in self.batches(corpus):
+            amounts, least = self.head.amounts(batch), min(float(self.shortest.sum()) / 2, self.head.least_amount)
+            refusals = {
+                item: Failure("too little speech", f"{amount:.3g} {self.head.unit}, and it takes {least:.3g}")
+                for item, amount in enumerate(amounts.tolist())
+                if amount < least
+            } | self.head.refusals(batch)
+            scores = self.head.evidence(batch) if len(self.calibration.curve) else self.head(batch)
+            yield from (
+                refusals.get(item, row) for item, row in enumerate(self.log_probabilities(scores, amounts).cpu())
+            )

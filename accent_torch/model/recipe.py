@@ -1,0 +1,47 @@
+"""The settings of a model that is still to be fitted."""
+
+from dataclasses import dataclass
+
+from accent_torch.alignment.aligner import Aligner
+from accent_torch.errors import InputError
+from accent_torch.frontends.base import FrontEnd
+from accent_torch.heads.base import Head
+from accent_torch.model.classifier import Classifier, Model
+from accent_torch.model.fusion import Fusion
+
+
+@dataclass
+class Recipe:
+    """A front end and a head. Commands that take a checkpoint use those in it.
+
+    Args:
+        frontend: Turns media into features.
+        head: Is fitted on the features and gives class scores.
+        aligner: Finds the phones of rows that have no alignment.
+        lips_frontend: With `lips_head`, a second recipe to fuse with the first.
+        lips_head: The second recipe's head.
+        learning_rate: Of fine-tuning, which takes place if --trainer.max_epochs is above 0.
+    """
+
+    frontend: FrontEnd | None = None
+    head: Head | None = None
+    aligner: Aligner | None = None
+    lips_frontend: FrontEnd | None = None
+    lips_head: Head | None = None
+    learning_rate: float = 0.05
+
+    def __post_init__(self) -> None:
+        if self.learning_rate <= 0:
+            raise InputError("learning_rate must be positive.")
+        if (self.lips_frontend is None) != (self.lips_head is None):
+            raise InputError("lips_frontend and lips_head go together.")
+
+    def model(self) -> Model:
+        if self.frontend is None or self.head is None:
+            raise InputError("Give a recipe, such as --config phonetic. `accent-torch --help` lists them.")
+        first = Classifier(self.frontend, self.head, self.aligner)
+        return (
+            Fusion(first, Classifier(self.lips_frontend, self.lips_head))
+            if self.lips_frontend and self.lips_head
+            else first
+        )

@@ -1,0 +1,145 @@
+"""Whisper, run straight from its published files. Importing transformers' takes far longer than a short recording."""
+
+import json
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+from torchaudio.functional import melscale_fbanks
+
+from accent_torch.ops.products import attention, linear
+from accent_torch.transfer import upload
+
+_WINDOW_SAMPLES = 30 * 16_000
+Memory = dict[str, list[Float[Tensor, "item head step dim"]]]  # the keys and values that each attention layer has seen
+
+
+class WhisperEncoder:
+    """Products and attention run in `dtype`. The spectra, the sums between layers and their norms stay in float32."""
+
+    masks_padding = True
+
+    def __init__(
+        self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.config, self.dtype = config, dtype
+        self.weights = {
+            name.removeprefix("model."): tensor.to(device, non_blocking=True).to(
+                torch.float32 if "norm" in name else dtype
+            )
+            for name, tensor in tensors.items()
+        }
+        with torch.device("cpu"):
+            filters = melscale_fbanks(201, 0, 8000, config["num_mel_bins"], 16_000, "slaney", "slaney")
+        self.filters, self.window = upload(filters.T, device), torch.hann_window(400, device=device)
+        self.bytes_per_second = 50 * (24 * config["d_model"] + 2 * dtype.itemsize * config["encoder_ffn_dim"]) + 400_000
+
+    def inputs(self, waveforms: Float[Tensor, "item sample"]) -> Float[Tensor, "item step band"]:
+        """Log mel spectra of up to 30 s at 16 kHz."""
+        spectra = torch.stft(waveforms, 400, 160, window=self.window, return_complex=True)[..., :-1]
+        mels = (self.filters @ (spectra.real.square() + spectra.imag.square())).clamp(min=1e-10).log10()
+        return (mels.maximum(mels.amax((1, 2), keepdim=True) - 8) / 4 + 1).mT
+
+    def frame_count(self, steps: int) -> int:
+        return (steps + 1) // 2
+
+    def layers(
+        self, inputs: Float[Tensor, "item step band"], present: Bool[Tensor, "item step"] | None, depth: int
+    ) -> Iterator[Float[Tensor, "item frame dim"]]:
+        """The outputs of the first layers. Steps that are not `present` are zeros, and no frame hears them."""
+        frames = F.gelu(F.conv1d(inputs.mT.to(self.dtype), *self._pair("encoder.conv1"), 1, 1))
+        frames = frames if present is None else frames * present[:, None]
+        frames = F.gelu(F.conv1d(frames, *self._pair("encoder.conv2"), 2, 1)).mT.contiguous().float()
+        frames += self.weights["encoder.embed_positions.weight"][: frames.shape[1]]
+        mask = None if present is None else present[:, None, None, ::2].contiguous()
+        for layer in range(depth):
+            frames = self._attend(f"encoder.layers.{layer}.self_attn", frames, None, mask)
+            frames = self._feed_forward(f"encoder.layers.{layer}", frames)
+            yield frames
+
+    def _pair(self, name: str) -> tuple[Tensor, Tensor | None]:
+        return self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+
+    def _norm(self, name: str, states: Tensor) -> Tensor:
+        return F.layer_norm(states, states.shape[-1:], *self._pair(name)).to(self.dtype)
+
+    def _heads(self, name: str, states: Tensor) -> Float[Tensor, "item head step dim"]:
+        count = self.config[f"{name.partition('.')[0]}_attention_heads"]
+        return linear(states, *self._pair(name)).unflatten(2, (count, -1)).transpose(1, 2)
+
+    def _keys_and_values(self, name: str, states: Tensor) -> list[Tensor]:
+        return [self._heads(f"{name}.{part}_proj", states) for part in "kv"]
+
+    def _attend(
+        self, name: str, states: Tensor, memory: Memory | None, mask: Tensor | None = None, causal: bool = False
+    ) -> Tensor:
+        normed = self._norm(f"{name}_layer_norm", states)
+        seen = memory.get(name, []) if memory else []
+        if name.endswith("self_attn"):
+            latest = self._keys_and_values(name, normed)
+            seen = [torch.cat(pair, 2) for pair in zip(seen, latest, strict=True)] if seen else latest
+            if memory is not None:
+                memory[name] = seen
+        queries = self._heads(f"{name}.q_proj", normed)
+        mixed = attention(queries, seen[0], seen[1], mask, causal)
+        return states + linear(mixed.transpose(1, 2).flatten(2), *self._pair(f"{name}.out_proj"))
+
+    def _feed_forward(self, name: str, states: Tensor) -> Tensor:
+        hidden = linear(self._norm(f"{name}.final_layer_norm", states), *self._pair(f"{name}.fc1"))
+        return states + linear(F.gelu(hidden), *self._pair(f"{name}.fc2"))
+
+
+class Whisper(WhisperEncoder):
+    """Raises OSError, ValueError or KeyError if the folder's files are missing or damaged."""
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        config = json.loads((folder / "config.json").read_bytes())
+        self.generation = json.loads((folder / "generation_config.json").read_bytes())
+        if (folder / "vocab.json").exists():
+            vocabulary = json.loads((folder / "vocab.json").read_bytes())
+        else:
+            vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+        self.end: int = self.generation["decoder_start_token_id"] - 1  # the text tokens come before it
+        self.spellings = {token: spelling for spelling, token in vocabulary.items() if token < self.end}
+        try:
+            files = [safetensors.torch.load_file(file) for file in sorted(folder.glob("model*.safetensors"))]
+        except safetensors.SafetensorError as error:
+            raise ValueError(error) from None
+        super().__init__(config, {name: tensor for file in files for name, tensor in file.items()}, device, dtype)
+        self.embeddings = self.weights["decoder.embed_tokens.weight"]
+
+    def encode(self, waveforms: Float[Tensor, "item sample"]) -> Float[Tensor, "item frame dim"]:
+        """From up to 30 s each, at 16 kHz."""
+        padded = F.pad(waveforms, (0, _WINDOW_SAMPLES - waveforms.shape[1]))
+        (frames,) = deque(self.layers(self.inputs(padded), None, self.config["encoder_layers"]), maxlen=1)
+        return self._norm("encoder.layer_norm", frames)
+
+    def listen(self, encoded: Float[Tensor, "item frame dim"]) -> Memory:
+        """The memory with which decoding starts."""
+        names = (f"decoder.layers.{layer}.encoder_attn" for layer in range(self.config["decoder_layers"]))
+        return {name: [part.contiguous() for part in self._keys_and_values(name, encoded)] for name in names}
+
+    def decode(self, tokens: Int[Tensor, "item step"], memory: Memory) -> Float[Tensor, "item step token"]:
+        """Logits after the whole prompt, or later after one more token. Adds to `memory`."""
+        seen = memory[first][0].shape[2] if (first := "decoder.layers.0.self_attn") in memory else 0
+        states = (
+            self.embeddings[tokens].float()
+            + self.weights["decoder.embed_positions.weight"][seen : seen + tokens.shape[1]]
+        )
+        for layer in range(self.config["decoder_layers"]):
+            states = self._attend(f"decoder.layers.{layer}.self_attn", states, memory, causal=not seen)
+            states = self._attend(f"decoder.layers.{layer}.encoder_attn", states, memory)
+            states = self._feed_forward(f"decoder.layers.{layer}", states)
+        output = self.weights.get("proj_out.weight", self.embeddings)
+        return F.linear(self._norm("decoder.layer_norm", states), output).float()
+
+    def text(self, tokens: Sequence[int]) -> str:
+        from tokenizers.decoders import ByteLevel
+
+        return str(ByteLevel().decode([self.spellings[token] for token in tokens if token in self.spellings]))

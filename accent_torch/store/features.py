@@ -1,0 +1,79 @@
+"""Stored features as torch sees them: batches for the heads, and a `Dataset` for users."""
+
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from accent_torch.errors import Failure, InputError
+from accent_torch.ops.memory import budget
+from accent_torch.phonetics import phones
+from accent_torch.ragged import Batch, Ragged
+from accent_torch.store.shards import Arrays, Store, feature_sets
+
+
+class Batches:
+    """The given entries in order, a bounded number of bytes at a time. It can be iterated again and again."""
+
+    def __init__(self, store: Store, keys: Sequence[str], columns: Collection[str], device: torch.device) -> None:
+        self.store, self.columns, self.device = store, columns, device
+        self.parts: list[list[str]] = []
+        filled = most = min(16 << 20, budget(device) // 16)  # a head's work on a batch takes several times its size
+        for key in keys:
+            size = sum(store.entries[key][column].nbytes for column in columns)
+            if not self.parts or filled + size > most:
+                self.parts.append([])
+                filled = 0
+            self.parts[-1].append(key)
+            filled += size
+        self._only: Batch | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        for keys in self.parts:
+            batch = self._only or {c: Ragged.from_arrays(self.store.read(keys, c), self.device) for c in self.columns}
+            if len(self.parts) == 1:
+                self._only = batch
+            yield batch
+
+
+class FeatureStore(Dataset[dict[str, Tensor]]):
+    """A store, read-only. Index it by position or by id for tensors, or call `arrays` for NumPy.
+
+    `name` chooses among several sets of features in one store; the start of a set's folder name is enough.
+    """
+
+    def __init__(self, path: str | Path, name: str = "") -> None:
+        sets = feature_sets(Path(path))
+        matches = [folder for folder in sets if folder.startswith(name)]
+        if len(matches) != 1:
+            listed = "".join(f"\n  {folder}: {settings}" for folder, settings in sets.items()) or " none"
+            raise InputError(f"{path}: choose one set of features with `name`. It holds:{listed}")
+        self.settings = sets[matches[0]]
+        self._store = store = Store(Path(path) / matches[0])
+        self.ids: list[str] = sorted(row_id for row_id, key in store.names.items() if key in store.entries)
+        self.failures: dict[str, Failure] = {
+            row_id: store.failures[key]
+            for row_id, key in store.names.items()
+            if key in store.failures and key not in store.entries
+        }
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, item: int | str) -> dict[str, Tensor]:
+        return {column: torch.from_numpy(array) for column, array in self._read(item).items()}
+
+    def arrays(self, item: int | str) -> Arrays:
+        """As indexing, but NumPy arrays, with `phone` as text."""
+        arrays = self._read(item)
+        if "phone" in arrays:
+            arrays["phone"] = np.array([phones.decode(code) for code in arrays["phone"].tolist()])
+        return arrays
+
+    def _read(self, item: int | str) -> Arrays:
+        if isinstance(item, str) and item in self.failures:
+            raise KeyError(f"{item} failed: {self.failures[item]}")
+        return self._store.entry(self._store.names[item if isinstance(item, str) else self.ids[item]])

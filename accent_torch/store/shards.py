@@ -1,0 +1,168 @@
+"""The feature store: immutable safetensors shards, each with its part of the index beside it.
+
+Writers only ever add files under new names, and a shard counts once its index file exists. So there are no locks, any
+number of jobs can share a store, also on a network file system, and a killed job loses only what it had not flushed.
+"""
+
+import hashlib
+import json
+import re
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from accent_torch.errors import Failure, InputError
+from accent_torch.formats.files import write_file
+from accent_torch.store.digests import Digests
+
+FORMAT_VERSION = 1
+Arrays = dict[str, np.ndarray]
+_SHARD_BYTES = 32 << 20
+
+
+class Slot(NamedTuple):
+    """Where one column of one entry lies."""
+
+    shard: str
+    first: int
+    rows: int
+    nbytes: int
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def feature_sets(root: Path) -> dict[str, dict[str, Any]]:
+    """The settings of each set of features in a store, by the name of its folder."""
+    marker = root / "store.json"
+    try:
+        version = json.loads(marker.read_bytes())["format_version"]
+        if version != FORMAT_VERSION:
+            raise InputError(f"{root}: store format {version} is newer than this accent-torch reads. Upgrade it.")
+        return {file.parent.name: json.loads(file.read_bytes()) for file in sorted(root.glob("*/settings.json"))}
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{root}: not a feature store, or its store.json or a settings.json is damaged.") from None
+
+
+class Store:
+    """The features that one front end, with one set of settings and weights, has put in a store."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.entries: dict[str, dict[str, Slot]] = {}
+        self.failures: dict[str, Failure] = {}
+        self.names: dict[str, str] = {}  # the key that each row id last had
+        self.digests = Digests()
+        self._loaded: set[str] = set()
+        self._opened = self._flushed = time.monotonic()
+        self._clear_pending()
+        self.refresh()
+
+    @classmethod
+    def create(cls, root: Path, settings: Mapping[str, Any]) -> "Store":
+        """Open the set for these settings, making the store and the set if need be."""
+        if not (root / "store.json").exists():
+            write_file(root / "store.json", json.dumps({"format_version": FORMAT_VERSION}))
+        name = f"{settings['name']}-{digest_of(settings)[:12]}"
+        if name not in feature_sets(root):
+            write_file(root / name / "settings.json", json.dumps(settings, indent=2))
+        for leftover in (root / name).glob(".*.partial"):
+            with suppress(OSError):
+                if leftover.stat().st_mtime < time.time() - 24 * 3600:  # a younger one may be another job's
+                    leftover.unlink()
+        return cls(root / name)
+
+    def refresh(self) -> None:
+        """Take in the shards written since the last look. A damaged or missing one counts as never written."""
+        for file in sorted(self.folder.glob("*.index.json")):
+            shard = file.name.removesuffix(".index.json")
+            if shard not in self._loaded and re.fullmatch(r"[0-9a-f-]+", shard):
+                with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+                    self._merge(shard, json.loads(file.read_bytes()))
+
+    def _merge(self, shard: str, index: dict[str, Any]) -> None:
+        self._loaded.add(shard)
+        self.digests.known.update(index["digests"])
+        self.names.update(index["names"])
+        self.failures.update({key: Failure(*failure) for key, failure in index["failures"].items()})
+        if index["entries"] and (self.folder / f"{shard}.safetensors").stat().st_size == index["shard_bytes"]:
+            for key, columns in index["entries"].items():
+                slots = {column: Slot(shard, *place) for column, place in columns.items()}
+                self.entries[key] = self.entries.get(key, {}) | slots
+
+    def has(self, key: str, columns: Collection[str]) -> bool:
+        return key in self.entries and all(column in self.entries[key] for column in columns)
+
+    def record(self, name: str, key: str, result: Arrays | Failure | None) -> None:
+        """Note a row's key and, unless the store had it already, its features or its failure."""
+        if self.names.get(name) != key:
+            self._names[name] = key
+        if isinstance(result, Failure):
+            if self.failures.get(key) != result:
+                self._failures[key] = [result.reason, result.detail]
+        elif result is not None:
+            self._features[key] = result
+            self._bytes += sum(array.nbytes for array in result.values())
+        # Often at first, so that a short job also gets on; once a minute later, so that a long one makes few files.
+        now = time.monotonic()
+        if self._bytes >= _SHARD_BYTES or now - self._flushed > min(60, max(1, (now - self._opened) / 10)):
+            self.flush()
+
+    def flush(self) -> None:
+        self._flushed, digests = time.monotonic(), self.digests.take_new()
+        if not (self._features or self._failures or self._names or digests):
+            return
+        shard = f"{time.time_ns():016x}-{uuid.uuid4().hex[:8]}"  # sorts by time, so the latest record of an id wins
+        columns: dict[str, list[np.ndarray]] = defaultdict(list)
+        filled: dict[str, int] = defaultdict(int)
+        entries: dict[str, dict[str, list[int]]] = defaultdict(dict)
+        for key, features in self._features.items():
+            for column, array in features.items():
+                entries[key][column] = [filled[column], len(array), array.nbytes]
+                columns[column].append(array)
+                filled[column] += len(array)
+        content = safetensors.numpy.save({column: np.concatenate(arrays) for column, arrays in columns.items()})
+        index = {"shard_bytes": len(content), "entries": entries, "failures": self._failures}
+        index |= {"names": self._names, "digests": digests}
+        self._clear_pending()
+        if entries:
+            write_file(self.folder / f"{shard}.safetensors", content)
+        write_file(self.folder / f"{shard}.index.json", json.dumps(index, separators=(",", ":")))
+        self._merge(shard, index)
+
+    def _clear_pending(self) -> None:
+        self._features: dict[str, Arrays] = {}
+        self._failures: dict[str, list[str]] = {}
+        self._names: dict[str, str] = {}
+        self._bytes = 0
+
+    def entry(self, key: str) -> Arrays:
+        return {column: self.read([key], column)[0] for column in self.entries[key]}
+
+    def read(self, keys: Sequence[str], column: str) -> list[np.ndarray]:
+        """One column of each entry."""
+        slots = [self.entries[key][column] for key in keys]
+        by_shard: dict[str, list[int]] = defaultdict(list)
+        for position, slot in enumerate(slots):
+            by_shard[slot.shard].append(position)
+        arrays: dict[int, np.ndarray] = {}
+        for shard, positions in by_shard.items():
+            path = self.folder / f"{shard}.safetensors"
+            try:
+                with safetensors.safe_open(path, "numpy") as file:
+                    rows = file.get_slice(column)
+                    for at in positions:
+                        _, first, count, _ = slots[at]
+                        arrays[at] = rows[first : first + count] if count else file.get_tensor(column)[:0].copy()
+            except safetensors.SafetensorError as error:
+                raise InputError(f"{path}: damaged ({error}). Delete it, and its rows are extracted again.") from None
+        return [arrays[position] for position in range(len(slots))]
