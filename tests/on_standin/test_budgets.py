@@ -1,0 +1,172 @@
+"""What a GPU would be asked to do. The budgets are about a quarter above the counts of the code as it is."""
+
+import numpy as np
+import pytest
+import standin
+import torch
+from support import (
+    features,
+    read_csv,
+    records,
+    run,
+    with_transcripts,
+    write_audio,
+    write_records,
+    write_whisper,
+)
+
+import accent_torch
+from accent_torch.alignment.recogniser import Transcriber
+from accent_torch.benchmark.problems import SVMGrid, stacked_frames
+from accent_torch.benchmark.recipes import has_encoder
+from accent_torch.cli.benchmark import load_recipe
+from accent_torch.cli.recipes import shipped_recipes
+from accent_torch.data.manifest import Row, read_manifest
+from accent_torch.estimators.kmeans import lloyd
+from accent_torch.frontends import MouthFeatures, SpeechEncoder
+
+GPU = standin.DEVICE
+# The launches and syncs of `extract`, `fit` and `predict`, on 12 recordings.
+BUDGETS = {
+    "phonetic": [(370, 3), (2800, 300), (190, 30)],
+    "phonetic-paper": [(370, 3), (4700, 270), (110, 22)],
+    "phonetic-deep": [(410, 5), (12000, 1400), (120, 30)],
+    "pooled": [(410, 5), (12000, 1300), (65, 14)],
+    "hmm": [(46, 2), (170000, 350), (34000, 8)],
+    "visual-paper": [(250, 5), (17000, 320), (120, 4)],
+    "visual": [(280, 8), (63000, 890), (560, 5)],
+    "audiovisual": [(690, 14), (76000, 2200), (630, 20)],
+}
+
+
+def assert_within(counts, launches, syncs):
+    worst = sorted(counts.lines, key=lambda line: -counts.lines[line]["syncs"])[:5]
+    assert 0 < counts["launches"] <= launches
+    assert counts["syncs"] <= syncs, worst
+
+
+def test_every_recipe_has_a_budget():
+    assert BUDGETS.keys() == shipped_recipes().keys()
+
+
+@pytest.mark.parametrize("recipe", BUDGETS)
+def test_recipes(recipe, corpus, encoder, tmp_path):
+    data = {"data_manifest": write_records(tmp_path / "m.csv", records(corpus)[::2]), "data_store": tmp_path / "store"}
+    settings = {"config": recipe} | ({"model_frontend_model": encoder} if has_encoder(load_recipe(recipe)) else {})
+    commands = {
+        "extract": settings,
+        "fit": settings | {"out": tmp_path},
+        "predict": {"ckpt_path": tmp_path / "model.ckpt", "out": tmp_path / "p.csv"},
+    }
+    for (command, options), limits in zip(commands.items(), BUDGETS[recipe], strict=True):
+        with standin.counting() as counts:
+            assert run(command, **options, **data) == 0
+        assert_within(counts, *limits)
+        if command == "extract":
+            assert counts["blocking_uploads"] == 0
+            assert counts["overlapped_bytes"] > 0.8 * counts["upload_bytes"]
+    right = [
+        p["predicted"] == row["label"]
+        for p, row in zip(read_csv(tmp_path / "p.csv"), records(corpus)[::2], strict=True)
+    ]
+    assert sum(right) >= 9
+
+
+def test_evaluating_fine_tuning_and_explaining_run(corpus, tmp_path):
+    data = {"data_manifest": corpus, "data_store": tmp_path / "store", "out": tmp_path}
+    assert run("evaluate", config="phonetic", protocol="holdout", **data) == 0
+    assert run("fit", config="phonetic", trainer_max_epochs=1, **data) == 0
+    assert run("explain", ckpt_path=tmp_path / "model.ckpt", id="speaker00-0", **data) == 0
+
+
+def test_the_tracker(real_data):
+    rows = [row._replace(start=1.0, end=2.0) for row in read_manifest(real_data / "grid/last-word.csv")[::40]]
+    with standin.counting() as counts:
+        found = features(MouthFeatures(25).to(GPU, non_blocking=True), rows, ["dct", "landmarks"], precision=None)
+    assert_within(counts, 1000, 9)
+    assert counts["blocking_uploads"] == 0
+    assert counts.operators["convolution", (torch.float16,) * 3] > 80
+    for own, exact in zip(found, features(MouthFeatures(25), rows, ["landmarks"]), strict=True):
+        np.testing.assert_allclose(own["landmarks"], exact["landmarks"], atol=0.5)
+
+
+def speech(folder, seconds):
+    beat = np.sin(np.arange(320_000) / 2000) ** 2 * np.random.default_rng(0).normal(0, 0.1, 320_000)
+    return [Row(str(s), str(write_audio(folder / f"{s}.wav", beat[: int(s * 16_000)]))) for s in seconds]
+
+
+def test_26_windows_of_different_lengths_take_at_most_three_batches(encoder, tmp_path):
+    rows, frontend = speech(tmp_path, np.linspace(1, 19.75, 26)), SpeechEncoder(encoder, segments=False).to(GPU)
+    features(frontend, rows[:1], ["stretches:1"], precision=None)
+    with standin.counting() as counts:
+        features(frontend, rows, ["stretches:1"], precision=None)
+    assert 1 <= counts.operators["scaled_dot_product_attention", (torch.bfloat16,) * 3] <= 3
+    assert_within(counts, 1300, 2)
+
+
+def test_transcribing(tmp_path):
+    rows, recogniser = speech(tmp_path, [1, 2, 3]), Transcriber(write_whisper(tmp_path / "whisper"))
+    expected = features(Transcriber(recogniser.model), rows)
+    with standin.counting() as counts:
+        found = features(recogniser.to(GPU), rows)
+    assert_within(counts, 2300, 7)
+    assert str(found) == str(expected)
+
+
+@pytest.fixture(scope="module")
+def aligner(corpus, tmp_path_factory):
+    rows, lexicon = with_transcripts(corpus, out := tmp_path_factory.mktemp("aligner"))
+    with standin.counting() as counts:
+        assert (
+            run("align", data_manifest=write_records(out / "m.csv", rows), model_aligner_lexicon=lexicon, out=out) == 0
+        )
+    assert_within(counts, 390000, 44)
+    return out / "aligner.ckpt"
+
+
+def test_aligning_waits_for_batches_and_not_for_recordings_or_frames(corpus, aligner, tmp_path):
+    manifest = write_records(tmp_path / "m.csv", with_transcripts(corpus, tmp_path)[0])
+    with standin.counting() as counts:
+        assert run("align", data_manifest=manifest, ckpt_path=aligner, out=tmp_path / "b") == 0
+    assert_within(counts, 6500, 10)
+    assert {row["status"] for row in read_csv(tmp_path / "b/alignments.csv")} == {"ok"}
+
+
+def test_a_step_of_k_means():
+    points, totals = stacked_frames(4000, GPU), []
+    for steps in (2, 3):
+        with standin.counting() as counts:
+            lloyd(points, [points[:64]], max_steps=steps)
+        totals.append(counts)
+    assert not counts["longest_bag"]
+    totals[1].subtract(totals[0])
+    assert_within(totals[1], 61, 3)
+
+
+def test_the_svm_grid():
+    grid = SVMGrid.generate(200, GPU)
+    with standin.counting() as counts:
+        assert grid.solve().converged.all()
+    assert_within(counts, 27000, 39)
+
+
+@pytest.mark.parametrize("stage", ["segments", "mouth", "encoder", "align", "hmm"])
+def test_a_stage_keeps_to_batch_mb_and_goes_on_when_memory_runs_out(stage, corpus, encoder, aligner, tmp_path):
+    rows = with_transcripts(corpus, tmp_path)[0] if stage == "align" else records(corpus)[:12]
+    command, options = {
+        "segments": ("extract", {"config": "phonetic"}),
+        "mouth": ("extract", {"config": "visual-paper", "model_head_descriptor": "lbp"}),
+        "encoder": ("extract", {"config": "pooled", "model_frontend_model": encoder}),
+        "align": ("align", {"ckpt_path": aligner}),
+        "hmm": ("fit", {"config": "hmm", "model_head_components": 1}),
+    }[stage]
+    options["data_manifest"] = write_records(tmp_path / "m.csv", rows)
+    with standin.counting() as counts:
+        assert run(command, out=tmp_path / "a", data_batch_mb=12, **options) == 0
+    assert counts["peak_bytes"] <= 12 << 20
+    with standin.room(12 << 20), standin.counting() as counts:
+        assert run(command, out=tmp_path / "b", **options) == 0
+    assert counts["out_of_memory"]
+    if command == "extract":
+        for found, expected in zip(*(accent_torch.open_store(tmp_path / name) for name in "ab"), strict=True):
+            torch.testing.assert_close(found, expected, atol=0.05, rtol=0, equal_nan=True)
