@@ -45,6 +45,12 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def unseen(tmp_path_factory):
+    """The manifest of four clips of other voices."""
+    return write_corpus(tmp_path_factory.mktemp("unseen"), speakers=2, seed=1)
+
+
+@pytest.fixture(scope="session")
 def store(tmp_path_factory):
     """For the features of `corpus`, so that they are extracted once."""
     return tmp_path_factory.mktemp("store")

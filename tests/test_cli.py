@@ -12,6 +12,7 @@ from support import arguments, evaluate, read_csv, records, run, write_records
 import accent_torch
 from accent_torch.cli.main import COMMANDS, main
 from accent_torch.data.manifest import read_manifest
+from accent_torch.formats.outputs import RECORD
 from accent_torch.model.classifier import Classifier
 
 
@@ -36,7 +37,7 @@ def test_fit_validate_test_and_predict_agree_with_evaluate(corpus, store, tmp_pa
     assert metrics["uar"] > 0.85
     assert run("fit", config=tmp_path / "evaluate/config.yaml", out=tmp_path) == 0
     data["ckpt_path"] = tmp_path / "model.ckpt"
-    assert torch.load(data["ckpt_path"], weights_only=True)["format_version"] == 2
+    assert torch.load(data["ckpt_path"], weights_only=True)["format_version"] == 3
     for command, out in (("validate", "validate"), ("test", "test"), ("predict", "all.csv")):
         assert run(command, out=tmp_path / out, **data) == 0
     tested = read_csv(tmp_path / "test/predictions.csv")
@@ -49,11 +50,12 @@ def test_fit_validate_test_and_predict_agree_with_evaluate(corpus, store, tmp_pa
 
 @pytest.mark.parametrize("descriptor", ["pca", "dwt", "lbp", "hog"])
 def test_every_descriptor_fits_and_reloads(corpus, store, tmp_path, descriptor):
-    data = {"data_manifest": write_records(tmp_path / "m.csv", records(corpus)[:8]), "data_store": store}
+    data = {"data_manifest": write_records(tmp_path / "m.csv", records(corpus)[:12:2]), "data_store": store}
     assert run("fit", config="visual-paper", model_head_descriptor=descriptor, out=tmp_path, **data) == 0
+    write_records(data["data_manifest"], records(corpus)[1:12:2])
     assert run("test", ckpt_path=tmp_path / "model.ckpt", out=tmp_path, **data) == 0
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    assert metrics["scored"] == 8
+    assert metrics["scored"] == 6
     assert "not a score on unseen speakers" in metrics["warnings"][0]
 
 
@@ -112,7 +114,7 @@ def test_bad_manifests_get_one_message(corpus, store, tmp_path, capsys, change, 
         ("fit --config phonetic --model.head.shrinkage 3 --out {0}", "between 0 and 1"),
         ("fit --config phonetic --no-such-option 1 --out {0}", "no-such-option"),
         ("test --ckpt_path {1} --data.manifest {1}", "not an accent-torch checkpoint"),
-        ("predict --ckpt_path {2} --data.manifest {1} --out {1}", "does not hold predictions"),
+        ("predict --ckpt_path {2} --data.manifest {1} --out {1}", "not written by this version"),
         ("predict --ckpt_path {2} --out {0}/p.csv {0}/gone.wav", "No recording succeeded"),
     ],
 )
@@ -121,8 +123,8 @@ def test_mistakes_on_the_command_line(corpus, model, tmp_path, capsys, line, mes
     assert message in capsys.readouterr().err
 
 
-def test_a_bad_recording_keeps_its_row_and_text_stays_text(corpus, model, tmp_path, capsys):
-    rows = records(corpus)[:3]
+def test_a_bad_recording_keeps_its_row_and_text_stays_text(unseen, model, tmp_path, capsys):
+    rows = records(unseen)[:3]
     rows[1] |= {"path": "gone.wav", "id": "=1+1<script>"}
     assert run("test", ckpt_path=model, data_manifest=write_records(tmp_path / "m.csv", rows), out=tmp_path) == 0
     assert "1 x missing file" in capsys.readouterr().out
@@ -131,14 +133,14 @@ def test_a_bad_recording_keeps_its_row_and_text_stays_text(corpus, model, tmp_pa
     assert [row["status"].split(":")[0] for row in found] == ["ok", "missing file", "ok"]
     assert (found[1]["id"], found[1]["predicted"]) == ("'=1+1<script>", "")
     assert "=1+1&lt;script&gt;" in (tmp_path / "report.html").read_text()
-    assert not list(tmp_path.glob(".*"))
+    assert [file.name for file in tmp_path.glob(".*")] == [RECORD]
 
 
-def test_predict_takes_folders_and_loggers_get_the_scores(corpus, model, store, tmp_path):
+def test_predict_takes_folders_and_loggers_get_the_scores(corpus, unseen, model, store, tmp_path):
     assert run("predict", corpus.parent, ckpt_path=model, out=tmp_path / "p.csv") == 0
     assert [row["predicted"] for row in read_csv(tmp_path / "p.csv")] == [row.label for row in read_manifest(corpus)]
     logger = json.dumps({"class_path": "CSVLogger", "init_args": {"save_dir": str(tmp_path)}})
-    assert run("test", ckpt_path=model, data_manifest=corpus, data_store=store, trainer_logger=logger) == 0
+    assert run("test", ckpt_path=model, data_manifest=unseen, data_store=store, trainer_logger=logger) == 0
     assert read_csv(next(tmp_path.glob("lightning_logs/*/metrics.csv")))[0]["test/uar"] == "1.0"
 
 
@@ -188,7 +190,7 @@ def test_demo_and_the_python_examples(tmp_path, capsys, corpus, monkeypatch):
     printed = capsys.readouterr().out
     assert "speaker01-0 ok synthetic-wide" in printed
     assert "learnt [True, True, True, True]" in printed
-    assert run("demo", write_records(tmp_path / "own.csv", records(corpus)[:8]), out=tmp_path / "own") == 0
+    assert run("demo", write_records(tmp_path / "own.csv", records(corpus)[:12]), out=tmp_path / "own") == 0
     assert "predict --ckpt_path" in capsys.readouterr().out
 
 

@@ -13,7 +13,6 @@ from accent_torch.benchmark.recipes import has_encoder
 from accent_torch.cli.main import main
 from accent_torch.data.manifest import read_manifest
 from accent_torch.heads.phone_lda import PhoneLDA
-from accent_torch.media.decoder import Decoder
 
 RELEASED = Path(__file__).parent / "released"
 CLIPS = RELEASED / "clips/manifest.csv"
@@ -30,14 +29,16 @@ def test_checkpoints(checkpoint, device):
 
 
 @pytest.mark.parametrize("release", ["43b2021", "6a5ae0d"])
-def test_stores_open_whole_and_are_not_extracted_again(release, tmp_path, monkeypatch):
+def test_stores_open_whole_and_keep_their_columns_when_they_are_used_again(release, tmp_path):
     store = shutil.copytree(RELEASED / release / "store", tmp_path / "store")
-    monkeypatch.delattr(Decoder, "read")
     for recipe, name in (("phonetic", "Segment"), ("visual-paper", "Mouth")):
-        assert run("extract", config=recipe, data_manifest=CLIPS, out=store) == 0
         features = accent_torch.open_store(store, name)
         assert len(features) == 2
         assert_same(features.arrays(0), dict(np.load(RELEASED / release / f"{name}.npz")), 0)
+        other = {"model_head_descriptor": "lbp"} if name == "Mouth" else {}
+        assert run("extract", config=recipe, data_manifest=CLIPS, out=store, **other) == 0
+        found = accent_torch.open_store(store, name).arrays(0)
+        assert_same({column: found[column] for column in features.arrays(0)}, features.arrays(0))
 
 
 def test_a_saved_config_is_understood(capsys):

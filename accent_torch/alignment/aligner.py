@@ -76,7 +76,7 @@ class Aligner(Configurable):
 
     @cached_property
     def dictionary(self) -> Lexicon:
-        return Lexicon(self.entries.cpu().numpy().tobytes().decode(), english=self.language == "en")
+        return Lexicon(self.entries.cpu().numpy().tobytes().decode(), self.language)
 
     @property
     def fitted(self) -> bool:

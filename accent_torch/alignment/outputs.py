@@ -7,11 +7,10 @@ from pathlib import Path
 
 from accent_torch.alignment.aligner import Aligner
 from accent_torch.data.manifest import Row
-from accent_torch.errors import Failure, InputError
+from accent_torch.errors import Failure
 from accent_torch.extraction.workspace import Extracted
 from accent_torch.formats.alignments import Interval
 from accent_torch.formats.files import write_csv
-from accent_torch.formats.tables import read_table
 from accent_torch.formats.textgrids import write_textgrid
 from accent_torch.phonetics import phones
 from accent_torch.phonetics.lexicon import Lexicon
@@ -34,17 +33,6 @@ def textgrid_names(rows: Sequence[Row]) -> list[str]:
     return names
 
 
-def refuse_to_overwrite(folder: Path, names: Sequence[str]) -> None:
-    """TextGrids may hold hours of corrections, so only untouched ones from an earlier run are replaced."""
-    table = folder / TABLE
-    ours = (
-        {cells.get("textgrid") for _, cells in read_table(table, "textgrid", ["textgrid"])} if table.exists() else set()
-    )
-    for name in names:
-        if (file := folder / name).exists() and (name not in ours or file.stat().st_mtime > table.stat().st_mtime + 2):
-            raise InputError(f"{file} was not written by `align`, or has been edited since. Give --out another folder.")
-
-
 def aligned_tiers(found: Arrays, words: Sequence[str]) -> dict[str, list[Interval]]:
     tiers: dict[str, list[Interval]] = {"words": [], "phones": []}
     columns = (found[name].tolist() for name in ("phone", "word", "opens_word"))
@@ -58,19 +46,16 @@ def aligned_tiers(found: Arrays, words: Sequence[str]) -> dict[str, list[Interva
 
 def write_alignments(folder: Path, aligned: Extracted, names: Sequence[str], lexicon: Lexicon) -> None:
     table: list[list[object]] = []
-    try:
-        for (row, result), name in zip(aligned.outcomes(), names, strict=True):
-            words = lexicon.words(row.transcript)
-            unknown = " ".join(dict.fromkeys(word for word in words if not lexicon.pronunciations(word)))
-            if isinstance(result, Failure):
-                (folder / name).unlink(missing_ok=True)  # an earlier run's, which no longer holds
-                table.append([row.id, row.path, str(result), None, None, unknown, row.transcript])
-                continue
-            found = aligned.store.entry(result)
-            write_textgrid(folder / name, aligned_tiers(found, words), round(float(found["time"][-1, 1]), 4))
-            table.append([row.id, row.path, "ok", round(float(found["quality"][0]), 3), name, unknown, row.transcript])
-    finally:
-        write_csv(folder / TABLE, ["id", "path", "status", "quality", "textgrid", "unknown_words", "transcript"], table)
+    for (row, result), name in zip(aligned.outcomes(), names, strict=True):
+        words = lexicon.words(row.transcript)
+        unknown = " ".join(dict.fromkeys(word for word in words if not lexicon.pronunciations(word)))
+        if isinstance(result, Failure):
+            table.append([row.id, row.path, str(result), None, None, unknown, row.transcript])
+            continue
+        found = aligned.store.entry(result)
+        write_textgrid(folder / name, aligned_tiers(found, words), round(float(found["time"][-1, 1]), 4))
+        table.append([row.id, row.path, "ok", round(float(found["quality"][0]), 3), name, unknown, row.transcript])
+    write_csv(folder / TABLE, ["id", "path", "status", "quality", "textgrid", "unknown_words", "transcript"], table)
 
 
 def unknown_words(rows: Sequence[Row], aligner: Aligner) -> list[str]:

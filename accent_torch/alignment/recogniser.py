@@ -146,15 +146,12 @@ class Transcriber(FrontEnd):
 
     def _whisper(self, excerpts: Sequence[Tensor]) -> list[str]:
         """Greedy decoding, keeping only text that Whisper itself takes for speech and is sure of."""
-        model, settings = self._loaded, self._loaded.generation
         try:
-            prompt = [settings["decoder_start_token_id"], settings["no_timestamps_token_id"]]
-            if settings.get("is_multilingual"):
-                if f"<|{self.language}|>" not in settings["lang_to_id"]:
-                    raise InputError(f'"{self.model}" does not know the language "{self.language}".')
-                prompt[1:1] = [settings["lang_to_id"][f"<|{self.language}|>"], settings["task_to_id"]["transcribe"]]
+            prompt = (model := self._loaded).prompt(self.language)
         except KeyError as error:
-            raise InputError(f'"{self.model}": its generation_config.json lacks {error}.') from None
+            raise InputError(
+                f'"{self.model}" has no token {error}. Does it know the language "{self.language}"?'
+            ) from None
         end, no_speech = model.end, prompt[-1] - 1
         encoded = joined(
             model.encode, Ragged.from_list(excerpts).padded(), size=1, row_bytes=30 * model.bytes_per_second

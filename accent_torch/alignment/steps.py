@@ -3,8 +3,9 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, InputError
 from accent_torch.extraction.passes import End, Pass
 from accent_torch.extraction.workspace import Extracted, Workspace
-from accent_torch.formats.files import write_file
+from accent_torch.formats.files import is_writable, write_file
 from accent_torch.media.batches import MediaBatch
 from accent_torch.media.pieces import Piece
 from accent_torch.ops.cepstra import FRAMES_PER_SECOND
@@ -45,7 +46,7 @@ def transcribe(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> l
         readable = workspace.extract(transcriber, readable.rows_with_failures(), description="Transcribing")
     for index, row, result in zip(bare, readable.rows_with_failures(), readable.results, strict=True):
         text = "" if isinstance(result, Failure) else readable.store.read([result], "text")[0].tobytes().decode()
-        rows[index] = row._replace(transcript=text.strip())
+        rows[index] = row._replace(transcript=text.strip(), recognised=True)
     return rows
 
 
@@ -104,18 +105,25 @@ def train_aligner(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -
             )
     lexicon = hashlib.sha256(aligner.entries.cpu().numpy().tobytes()).hexdigest()
     name = digest_of([aligner.describe(), aligner.revision, lexicon, keys, transcripts])
-    file = workspace.root / "aligners" / f"{name}.safetensors"
-    if not workspace.rank and not file.exists():
+    places = [root / "aligners" / f"{name}.safetensors" for root in filter(None, (workspace.root, workspace.spare))]
+    if not workspace.rank and not any(map(_stored_weights, places)):
         with workspace.progress("Training the aligner", 1) as advance:
             batch = {c: Ragged.from_arrays(sample.store.read(keys, c), aligner.device) for c in aligner.frames.stored}
             aligner.fit(batch, transcripts)
-            write_file(file, _weights(aligner))
+            file, weights = places[0 if is_writable(places[0].parent) else -1], _weights(aligner)
+            write_file(file, weights)
+            write_file(file.with_suffix(".sha256"), hashlib.sha256(weights).hexdigest())
             advance()
     workspace.gather(None)
-    try:
-        aligner.load_state_dict(safetensors.torch.load_file(file))
-    except safetensors.SafetensorError as error:
-        raise InputError(f"{file}: damaged ({error}). Delete it, and the aligner is trained again.") from None
+    aligner.load_state_dict(safetensors.torch.load(next(filter(None, map(_stored_weights, places)))))
+
+
+def _stored_weights(file: Path) -> bytes | None:
+    with suppress(FileNotFoundError):
+        content = file.read_bytes()
+        if file.with_suffix(".sha256").read_bytes() == hashlib.sha256(content).hexdigest().encode():
+            return content
+    return None
 
 
 @dataclass
@@ -144,6 +152,7 @@ class _AlignmentPass(Pass):
         row, frames = self.rows[index], self.frames.results[index]
         key = digest_of([str(frames), row.transcript])
         failure = frames if isinstance(frames, Failure) else self.store.failures.get(key)
+        failure = failure if failure is frames or (failure and failure.lasting) else None
         if not (failure := failure if failure or self.aligner.fitted else _NO_ALIGNER) and not self.store.has(
             key, COLUMNS
         ):

@@ -6,8 +6,9 @@ from jsonargparse import ArgumentParser, Namespace
 
 from accent_torch.alignment import steps
 from accent_torch.alignment.aligner import Aligner
-from accent_torch.alignment.outputs import TABLE, refuse_to_overwrite, textgrid_names, unknown_words, write_alignments
-from accent_torch.cli.job import Job
+from accent_torch.alignment.outputs import TABLE, textgrid_names, write_alignments
+from accent_torch.cli.job import Job, any_succeeded, remarks
+from accent_torch.formats.outputs import Outputs
 from accent_torch.model.checkpoint import read_aligner, write_checkpoint
 
 
@@ -23,17 +24,24 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(given: Namespace, job: Job) -> None:
-    rows, folder = [row._replace(alignment="") for row in job.corpus.read(given.media)], job.folder(given.out, TABLE)
-    refuse_to_overwrite(folder, names := textgrid_names(rows))
+    rows = [row._replace(alignment="") for row in job.corpus.read(given.media)]
+    outputs = Outputs(given.out, TABLE, *(names := textgrid_names(rows)), *["aligner.ckpt"] * (not given.ckpt_path))
     aligner = read_aligner(Path(given.ckpt_path)) if given.ckpt_path else job.recipe.aligner or Aligner()
+    if given.ckpt_path:
+        job.refuse_another_aligner(aligner, given.ckpt_path)
+    for part in ("frontend", "head"):
+        job.refuse(f"--model.{part}", False, "`align` uses only the aligner")
     aligner.to(job.device, non_blocking=True)
-    with job.workspace(folder) as workspace:
+    with job.workspace(outputs.folder) as workspace:
         rows = steps.transcribe(workspace, aligner, rows)
         if not given.ckpt_path:
             steps.train_aligner(workspace, aligner, rows)
         aligned = steps.align(workspace, aligner, rows)
+        said = remarks(workspace.extract(aligner.frames, rows, description="Reading"), aligner)
         if job.writes:
-            write_alignments(folder, aligned, names, aligner.dictionary)
-            if aligner.fitted and not given.ckpt_path:
-                write_checkpoint(folder / "aligner.ckpt", aligner)
-    job.close("Aligned", aligned.outcomes(), unknown_words(rows, aligner), folder)
+            with outputs:
+                outputs.succeeded = any_succeeded(aligned.outcomes())
+                write_alignments(outputs.staging, aligned, names, aligner.dictionary)
+                if aligner.fitted and not given.ckpt_path:
+                    write_checkpoint(outputs.staging / "aligner.ckpt", aligner)
+    job.close("Aligned", aligned.outcomes(), said, outputs.folder)

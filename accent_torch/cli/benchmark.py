@@ -1,7 +1,6 @@
 """`accent-torch benchmark`."""
 
 import argparse
-import json
 from pathlib import Path
 
 import yaml
@@ -16,7 +15,8 @@ from accent_torch.cli.recipes import recipe_path, shipped_recipes
 from accent_torch.data.manifest import read_manifest
 from accent_torch.errors import InputError
 from accent_torch.extraction.resources import choose_device
-from accent_torch.formats.files import write_file
+from accent_torch.formats.files import as_json, write_file
+from accent_torch.formats.outputs import Outputs
 from accent_torch.model.classifier import Model
 from accent_torch.model.recipe import Recipe
 
@@ -53,8 +53,10 @@ def run(given: Namespace) -> None:
     out, manifest = (Path(name) if name else None for name in (given.out, given.data.manifest))
     if given.repeats < 1:
         raise InputError("--repeats must be at least 1.")
+    if out and out.is_dir():
+        raise InputError(f"{out} is a folder. Give --out a file name, such as {out / 'benchmark.json'}.")
     if out:
-        _make_room(out, manifest)
+        Outputs(out.parent, out.name)
     device = choose_device(given.trainer.accelerator)
     everything = not (given.stages or given.config)
     stages = list(STAGES) if everything or given.stages == ["all"] else given.stages or []
@@ -73,16 +75,10 @@ def run(given: Namespace) -> None:
             print(f"\n{result['size']}{HEADER[len(result['size']) :]}")
         print(table_line(result), flush=True)
         if out:  # after every line, so that an interrupted run keeps what it measured
-            write_file(out, json.dumps(record | {"results": results}, indent=2) + "\n")
+            with Outputs(out.parent, out.name) as outputs:
+                outputs.succeeded = not all("skipped" in result for result in results)
+                write_file(outputs.staging / out.name, as_json(record | {"results": results}))
     if all("skipped" in result for result in results):
         raise InputError("Nothing could be timed.")
     if out:
         print(f"\nWrote {out}")
-
-
-def _make_room(out: Path, manifest: Path | None) -> None:
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Give --out a file name, such as {out / 'benchmark.json'}.")
-    if manifest and out.resolve() == manifest.resolve():
-        raise InputError(f"The results would replace the manifest {manifest}. Give --out another name.")
-    out.parent.mkdir(parents=True, exist_ok=True)

@@ -10,6 +10,7 @@ from jsonargparse import ArgumentParser, Namespace
 from accent_torch.cli.main import main
 from accent_torch.data.manifest import VIDEO_SUFFIXES, read_manifest
 from accent_torch.data.synthetic import write_corpus
+from accent_torch.formats.outputs import Outputs
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -27,7 +28,9 @@ def run(given: Namespace) -> int:
         print(
             f"Writing a synthetic corpus to {out / 'synthetic'}: cartoon faces with two invented accents.", flush=True
         )
-        manifest = write_corpus(out / "synthetic")
+        with Outputs(out, "synthetic/") as outputs:
+            write_corpus(outputs.staging / "synthetic")
+        manifest = out / "synthetic" / "manifest.csv"
     rows = read_manifest(manifest)
     videos = [Path(row.path).suffix.lower() in VIDEO_SUFFIXES for row in rows]
     # Videos with neither alignments nor transcripts may well have no sound.

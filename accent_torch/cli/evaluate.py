@@ -5,7 +5,6 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
-from accent_torch.alignment.outputs import unknown_words
 from accent_torch.cli.job import Job
 from accent_torch.cli.scoring import (
     add_report_options,
@@ -14,16 +13,17 @@ from accent_torch.cli.scoring import (
     make_report,
     publish,
     refuse_other_labels,
-    report_folder,
+    report_outputs,
 )
 from accent_torch.data import splits
 from accent_torch.data.manifest import Row
+from accent_torch.errors import Failure
 from accent_torch.evaluation.folds import extract_for_folds, score_folds
 from accent_torch.evaluation.papers import Variant
 from accent_torch.evaluation.study import Study
 from accent_torch.extraction.workspace import Extracted
-from accent_torch.formats.files import write_file
 from accent_torch.model.classifier import Model
+from accent_torch.model.predictions import Prediction
 from accent_torch.training.tuning import FineTuning, fold_trainer, refuse_if_untunable
 
 _METHODS = {
@@ -49,8 +49,9 @@ def _usual_plan(model: Model, rows: Sequence[Row], protocol: splits.Protocol | N
 
 def run(given: Namespace, job: Job, plan: Callable[..., Plan] = _usual_plan) -> None:
     splits.refuse(splits.training_problems(rows := job.corpus.read()))
-    model, folder = job.unfitted(), report_folder(job, given.out, "config.yaml")
+    model, outputs = job.unfitted(), report_outputs(given.out, "config.yaml")
     protocol, rows, folds, variants = plan(model, rows, given.protocol, given.folds, job.seed)
+    job.refuse("--folds", protocol == "kfold", f"the protocol is {protocol}, and not kfold")
     for training, _ in folds:
         refuse_other_labels(rows, sorted({rows[i].label for i in training or () if rows[i].split != "validation"}))
     if job.epochs:
@@ -63,13 +64,17 @@ def run(given: Namespace, job: Job, plan: Callable[..., Plan] = _usual_plan) -> 
         return chosen
 
     answers = listeners_answers(given, rows)
-    study = Study(model, rows if given.shortcuts else (), variants, heard_excerpts(answers), job.seed)
-    with job.workspace(folder) as workspace:
+    study = Study(model, rows if given.shortcuts else (), variants, heard_excerpts(given), job.seed)
+    with job.workspace(outputs.folder) as workspace:
         study.prepare(workspace, versions := extract_for_folds(model, workspace, rows, folds))
         scored = score_folds(model, workspace, versions, folds, fit, study.observe)
         notes = {"protocol": protocol, "folds": len(folds), "seed": job.seed}
         cue_folds = folds, "Each was fitted on the model's training speakers, and scored under the same splits."
         report = make_report(job, study, rows, scored, cue_folds, answers, _METHODS[protocol].format(len(folds)), notes)
-    if job.writes:
-        write_file(folder / "config.yaml", job.config)
-    publish(job, "test", report, unknown_words(versions[0].rows, model.streams[0].aligner), folder)
+        ids, notes_of = {prediction.id for prediction in scored.predictions}, versions[0].notes()
+        report.unscored = [
+            Prediction(row, {}, result if isinstance(result, Failure) else None, notes_of.get(index, ""))
+            for index, (row, result) in enumerate(versions[0].outcomes())
+            if row.id not in ids
+        ]
+    publish(job, "test", report, versions[0], outputs, job.config)

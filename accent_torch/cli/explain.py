@@ -4,9 +4,11 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from accent_torch.cli.job import Job
+from accent_torch.cli.job import Job, any_succeeded
 from accent_torch.errors import InputError
-from accent_torch.reporting.explanation import explain, pages_for
+from accent_torch.formats.outputs import Outputs
+from accent_torch.model.predictions import summarise_notes
+from accent_torch.reporting.explanation import claim_pages, explain
 
 _MAX_PAGES = 200
 
@@ -34,10 +36,11 @@ def run(given: Namespace, job: Job) -> None:
         raise InputError(f"That is {len(rows)} recordings, and `explain` takes {most}. Name fewer, or use --id.")
     if job.rootless.ranks > 1:
         raise InputError("`explain` runs on one device. Leave out --trainer.devices.")
-    model, folder = job.restore(given.ckpt_path), job.folder(given.out)
-    pages = pages_for(rows, folder)
-    with job.workspace(folder) as workspace:
-        predictions = explain(model, workspace, rows, pages)
+    model, outputs = job.restore(given.ckpt_path), Outputs(given.out)
+    pages = claim_pages(rows, outputs)
+    with job.workspace(outputs.folder) as workspace, outputs:
+        predictions = explain(model, workspace, rows, [outputs.staging / page for page in pages])
+        outputs.succeeded = any_succeeded(outcomes := [(p.row, p.failure) for p in predictions])
     for prediction, page in zip(predictions, pages, strict=True):
-        print(f"{prediction.predicted or 'failed'}: {page}")
-    job.close("Explained", [(prediction.row, prediction.failure) for prediction in predictions], [], None)
+        print(f"{prediction.predicted or 'failed'}: {outputs.folder / page}")
+    job.close("Explained", outcomes, summarise_notes((p.row, p.note) for p in predictions), None)

@@ -4,8 +4,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from accent_torch.alignment.outputs import unknown_words
-from accent_torch.cli.job import Job
+from accent_torch.cli.job import Job, remarks
 from accent_torch.errors import Failure, InputError
 from accent_torch.formats.files import write_csv
 
@@ -21,10 +20,12 @@ def run(given: Namespace, job: Job) -> None:
     if not (named := given.out or store):
         raise InputError("Give --out STORE.")
     job.corpus.store = named
-    with job.workspace(root := job.folder(named)) as workspace:
+    if (root := Path(named)).is_file():
+        raise InputError(f"{root} is a file. Give --out a folder.")
+    with job.workspace(None) as workspace:
         extracted = model.extract(workspace, rows, range(len(rows)))
     outcomes, folder = extracted.outcomes(), root / extracted.store.folder.name
     if job.writes:
         failed = ([row.id, row.path, r.reason, r.detail] for row, r in outcomes if isinstance(r, Failure))
         write_csv(folder / "failed.csv", ["id", "path", "reason", "detail"], failed)
-    job.close("Extracted", outcomes, unknown_words(extracted.rows, model.streams[0].aligner), folder)
+    job.close("Extracted", outcomes, remarks(extracted, model.streams[0].aligner), folder)

@@ -1,17 +1,17 @@
 """`accent-torch fit`."""
 
-import json
 from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
 from accent_torch.alignment.outputs import unknown_words
-from accent_torch.cli.job import Job
+from accent_torch.cli.job import Job, remarks
 from accent_torch.data import splits
-from accent_torch.errors import Failure, InputError
+from accent_torch.errors import Failure, InputError, Stopped
 from accent_torch.evaluation.folds import extract_for_folds
-from accent_torch.formats.files import write_file
-from accent_torch.model.checkpoint import refuse_unless_resumable, write_checkpoint
+from accent_torch.formats.files import as_json, write_file
+from accent_torch.formats.outputs import Outputs
+from accent_torch.model.checkpoint import is_resumable, write_checkpoint
 from accent_torch.training.tuning import FineTuning, refuse_if_untunable
 
 
@@ -24,17 +24,23 @@ def add_options(parser: ArgumentParser) -> None:
 
 def run(given: Namespace, job: Job) -> None:
     if given.ckpt_path:
-        refuse_unless_resumable(Path(given.ckpt_path))
+        if not is_resumable(Path(given.ckpt_path)):
+            raise InputError(
+                f"{given.ckpt_path} cannot be resumed. Give the checkpoints/last.ckpt of a fine-tuning run."
+            )
         if not job.epochs:
             raise InputError("To resume, also give --trainer.max_epochs.")
     model = job.unfitted()
     if job.epochs:
         refuse_if_untunable(model)
-    rows, folder = job.corpus.read(), job.folder(given.out, "fit.json", "config.yaml")
+    rows, outputs = job.corpus.read(), Outputs(given.out, "model.ckpt", "fit.json", "config.yaml")
+    folder, last = outputs.staging, outputs.folder / "checkpoints" / "last.ckpt"
+    if job.epochs and last.exists() and not is_resumable(last):
+        raise InputError(f"{last} was not written by accent-torch, so it is not replaced. Give --out another name.")
     splits.refuse(splits.split_problems(rows))
     rows = [rows[index] for index in splits.in_splits(rows, "train", "validation")]
     splits.refuse(splits.training_problems(rows))
-    with job.workspace(folder) as workspace:
+    with job.workspace(outputs.folder) as workspace:
         (extracted,) = extract_for_folds(model, workspace, rows, [])
         with workspace.progress("Fitting", 1) as advance:
             chosen = model.fit(extracted, job.seed)
@@ -44,19 +50,33 @@ def run(given: Namespace, job: Job) -> None:
             model.load_state_dict(workspace.gather(own)[0])
         model.complete(workspace, extracted)
         if job.epochs and job.trainer:
-            chosen |= FineTuning(model, extracted, job.seed, job.recipe.learning_rate).run(job.trainer, given.ckpt_path)
-    outcomes, unknown = extracted.outcomes(), unknown_words(extracted.rows, model.streams[0].aligner)
+            earlier = last.exists() and last.stat().st_mtime_ns
+            try:
+                chosen |= FineTuning(model, extracted, job.seed, job.recipe.learning_rate).run(
+                    job.trainer, given.ckpt_path
+                )
+            except Stopped as stop:
+                stop.resume_options = ["--ckpt_path", str(last)] * (
+                    last.exists() and last.stat().st_mtime_ns != earlier
+                )
+                raise
+        outcomes, said = extracted.outcomes(), remarks(extracted, aligner := model.streams[0].aligner)
+        record = {
+            "chosen": chosen,
+            "failed": {row.id: str(result) for row, result in outcomes if isinstance(result, Failure)},
+            "notes": {rows[index].id: note for index, note in extracted.notes().items()},
+            "unknown_words": unknown_words(extracted.rows, aligner),
+        }
     if job.writes:
-        write_checkpoint(folder / "model.ckpt", model)
-        failed = {row.id: str(result) for row, result in outcomes if isinstance(result, Failure)}
-        record = {"chosen": chosen, "failed": failed, "unknown_words": unknown}
-        write_file(folder / "fit.json", json.dumps(record, indent=2, ensure_ascii=False) + "\n")
-        write_file(folder / "config.yaml", job.config)
-        if tuned := chosen.get("fine_tuning"):
-            losses = "from {solved:.4f} to {best:.4f}".format(**tuned["validation_loss"])
-            print(
-                f"Fine-tuning took the validation loss {losses}, at epoch {tuned['best_epoch']}."
-                if tuned["best_epoch"]
-                else "Fine-tuning did not lower the validation loss, so the solved model is kept."
-            )
-    job.close("Fitted on", outcomes, unknown, folder / "model.ckpt")
+        with outputs:
+            write_checkpoint(folder / "model.ckpt", model)
+            write_file(folder / "fit.json", as_json(record))
+            write_file(folder / "config.yaml", job.config)
+    if tuned := chosen.get("fine_tuning"):
+        losses = "from {solved:.4f} to {best:.4f}".format(**tuned["validation_loss"])
+        said.append(
+            f"Fine-tuning took the validation loss {losses}, at epoch {tuned['best_epoch']}."
+            if tuned["best_epoch"]
+            else "Fine-tuning did not lower the validation loss, so the solved model is kept."
+        )
+    job.close("Fitted on", outcomes, said, outputs.folder / "model.ckpt")

@@ -1,8 +1,7 @@
 """What every command on a corpus works with: its options, its device, and its place among the ranks."""
 
-import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,15 +10,18 @@ from typing import TYPE_CHECKING
 import torch
 from jsonargparse import ArgumentParser, Namespace
 
+from accent_torch.alignment.aligner import Aligner
+from accent_torch.alignment.outputs import unknown_words
 from accent_torch.cli.process import thread_for_each_core
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, InputError
 from accent_torch.extraction.progress import progress
-from accent_torch.extraction.resources import Corpus, choose_device
-from accent_torch.extraction.workspace import Workspace
+from accent_torch.extraction.resources import Corpus, choose_device, launched_ranks
+from accent_torch.extraction.workspace import Extracted, Workspace
+from accent_torch.formats.files import is_writable
 from accent_torch.model.checkpoint import read_checkpoint
 from accent_torch.model.classifier import Model
-from accent_torch.model.predictions import summarise
+from accent_torch.model.predictions import summarise, summarise_notes
 from accent_torch.model.recipe import Recipe
 from accent_torch.ops.memory import limited_to
 
@@ -40,6 +42,7 @@ class Job:
     seed: int = 0
     trainer: "Trainer | None" = None
     config: str = ""  # every setting, as YAML
+    typed: Sequence[str] = ()  # the names of the options on the command line
 
     @property
     def writes(self) -> bool:
@@ -50,79 +53,112 @@ class Job:
         return self.trainer.max_epochs if self.trainer else 0
 
     def unfitted(self) -> Model:
-        return self.recipe.model().to(self.device, non_blocking=True)
+        model = self.recipe.model()
+        self.refuse("--model.aligner", model.streams[0].frontend.phones_needed, "this recipe reads no phones")
+        return model.to(self.device, non_blocking=True)
 
     def restore(self, ckpt_path: str) -> Model:
-        restored = read_checkpoint(Path(ckpt_path))
-        if self.recipe.head is not None and self.writes:
-            models = self.recipe.model(), restored
-            wanted, found = ([(s.frontend.describe(), s.head.describe()) for s in m.streams] for m in models)
-            if wanted != found:
-                print(f"Using the recipe in {ckpt_path}, which differs from the one given.")
+        restored, recipe = read_checkpoint(Path(ckpt_path)), self.recipe
+        streams = zip(restored.streams, ("", "lips_"), strict=False)
+        kept = {prefix + part: getattr(stream, part) for stream, prefix in streams for part in ("frontend", "head")}
+        for part in ("frontend", "head", "lips_frontend", "lips_head"):
+            if (given := getattr(recipe, part)) is not None and (
+                part not in kept or given.describe() != kept[part].describe()
+            ):
+                raise InputError(
+                    f"{ckpt_path} has another {part} than the one given. Leave out --config and --model.{part}."
+                )
+        self.refuse_another_aligner(restored.streams[0].aligner, ckpt_path)
         return restored.to(self.device, non_blocking=True)
 
-    def folder(self, out: str | Path, *names: str) -> Path:
-        """Make the folder before the work starts, and see that none of these outputs would replace the manifest."""
-        folder, manifest = Path(out), self.corpus.manifest
-        if manifest and Path(manifest).resolve() in [(folder / name).resolve() for name in names]:
-            raise InputError(f"The results would replace the manifest {manifest}. Give --out another name.")
-        if folder.is_file():
-            raise InputError(f"{folder} is a file. Give --out a folder.")
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
+    def refuse_another_aligner(self, kept: Aligner, ckpt_path: str) -> None:
+        given = self.recipe.aligner
+        typed = [name.rpartition(".")[2] for name in self.typed if name.startswith("--model.aligner")]
+        same = given is None or all(given.describe().get(name) == kept.describe().get(name) for name in typed)
+        if not same or (
+            given
+            and given.lexicon
+            and not (len(given.entries) == len(kept.entries) and given.entries.equal(kept.entries))
+        ):
+            raise InputError(
+                f"--model.aligner cannot change the aligner or the lexicon in {ckpt_path}. Give it when fitting."
+            )
+
+    def refuse(self, option: str, unless: object, reason: str) -> None:
+        """An option that was typed must have an effect."""
+        if not unless and (typed := [name for name in self.typed if f"{name}.".startswith(f"{option}.")]):
+            raise InputError(f"{typed[0]} would have no effect: {reason}. Leave it out.")
 
     @contextmanager
-    def workspace(self, near: Path) -> Iterator[Workspace]:
-        """Without a store, features go in the folder `near`: on a real disk, and where every node can reach them."""
+    def workspace(self, near: Path | None) -> Iterator[Workspace]:
+        """What no store takes goes in the folder `near`, if any: on a real disk, and where every node can reach it."""
         with ExitStack() as stack:
-            root = self.corpus.store
-            if root is None and self.writes:
-                root = stack.enter_context(tempfile.TemporaryDirectory(None, ".features-", near, True))
-            yield replace(self.rootless, root=Path(self.rootless.gather(root)[0]).absolute())
+            scratch = None
+            if near and self.writes:
+                scratch = stack.enter_context(
+                    tempfile.TemporaryDirectory(None, ".features-", near if is_writable(near) else None, True)
+                )
+            spare = near and Path(self.rootless.gather(scratch)[0]).absolute()
+            root = Path(self.corpus.store).absolute() if self.corpus.store else spare
+            assert root
+            yield replace(self.rootless, root=root, spare=spare)
             self.rootless.gather(None)  # other ranks may still be reading
 
     def close(
-        self, verb: str, outcomes: Sequence[tuple[Row, object]], unknown: Sequence[str], written: Path | None
+        self, verb: str, outcomes: Sequence[tuple[Row, object]], remarks: Sequence[str], written: Path | None
     ) -> None:
-        """Print the summary, with the words that the lexicon lacks."""
-        if not self.writes:
-            return
-        if unknown:
-            listed = ", ".join(unknown[:20]) + f" and {len(unknown) - 20} more" * (len(unknown) > 20)
-            print(f"Not in the lexicon, so they cast no vote: {listed}")
-        print(summarise(verb, outcomes) + (f"\nWrote {written}" if written else ""))
-        if all(isinstance(outcome, Failure) for _, outcome in outcomes):
-            raise InputError("No recording succeeded.")
+        """Print the summary."""
+        if self.writes:
+            print("\n".join([summarise(verb, outcomes), *remarks]))
+            if not any_succeeded(outcomes):
+                raise InputError("No recording succeeded, so no earlier result was replaced.")
+            print(f"Wrote {written}\n" if written else "", end="")
 
 
-def _needs_trainer(command: str, options: Sequence[str]) -> bool:
-    """Importing Lightning takes longer than classifying a few recordings."""
-    launched = any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"))
-    plain = all(word.startswith(_PLAIN_OPTIONS) for word in options if word.startswith("-"))
-    return launched or not plain or command not in ("predict", "explain")
+def any_succeeded(outcomes: Iterable[tuple[Row, object]]) -> bool:
+    return not all(isinstance(outcome, Failure) for _, outcome in outcomes)
+
+
+def remarks(extracted: Extracted, aligner: Aligner, notes: Iterable[tuple[Row, str]] | None = None) -> list[str]:
+    """On the rows that were used only in part, and the words that the lexicon lacks."""
+    found = summarise_notes(
+        ((extracted.rows[at], note) for at, note in extracted.notes().items()) if notes is None else notes
+    )
+    if unknown := unknown_words(extracted.rows, aligner):
+        listed = ", ".join(unknown[:20]) + f" and {len(unknown) - 20} more" * (len(unknown) > 20)
+        found.append(f"Not in the lexicon, so they cast no vote: {listed}")
+    return found
 
 
 @contextmanager
 def start_job(
     command: str, options: Sequence[str], parse: Callable[[ArgumentParser], Namespace]
 ) -> Iterator[tuple[Namespace, Job]]:
-    if _needs_trainer(command, options):
-        from accent_torch.training.command_line import AccentCLI
+    """`options` are those that were typed."""
+    typed = [word.partition("=")[0].replace(".init_args", "") for word in options if word.startswith("-")]
+    with ExitStack() as stack:
+        # Importing Lightning takes longer than classifying a few recordings.
+        if (
+            command in ("predict", "explain")
+            and launched_ranks() == 1
+            and all(name.startswith(_PLAIN_OPTIONS) for name in typed)
+        ):
+            (parser := ArgumentParser(exit_on_error=False)).add_class_arguments(Corpus, "data")
+            corpus = Corpus(**(given := parse(parser)).data)
+            job = Job(corpus, choose_device(), Workspace(Path(), corpus, progress=progress))
+        else:
+            from accent_torch.training.command_line import AccentCLI
 
-        cli = AccentCLI(parse, fine_tunes=command == "fit")
-        given, workspace, device = cli.config, cli.launch(), cli.trainer.strategy.root_device
-        job = Job(
-            cli.datamodule.corpus,
-            device,
-            workspace,
-            cli.model.recipe,
-            int(given.seed_everything),
-            cli.trainer,
-            cli.saved_config(),
+            cli = AccentCLI(parse, fine_tunes=command == "fit")
+            given, workspace, device = cli.config, stack.enter_context(cli.launch()), cli.trainer.strategy.root_device
+            job = Job(
+                cli.datamodule.corpus, device, workspace, cli.model.recipe, int(given.seed_everything), cli.trainer
+            )
+            job.config, job.typed = cli.saved_config(), typed
+        learns = command in ("fit", "evaluate", "paper")
+        job.refuse("--trainer.max_epochs", learns or not job.epochs, f"`{command}` fine-tunes nothing")
+        job.refuse(
+            "--model.learning_rate", learns and job.epochs, "it is that of fine-tuning, with --trainer.max_epochs"
         )
-    else:
-        (parser := ArgumentParser(exit_on_error=False)).add_class_arguments(Corpus, "data")
-        corpus = Corpus(**(given := parse(parser)).data)
-        job = Job(corpus, choose_device(), Workspace(Path(), corpus, progress=progress))
-    with limited_to(job.corpus.batch_mb), thread_for_each_core():
-        yield given, job
+        with limited_to(job.corpus.batch_mb), thread_for_each_core():
+            yield given, job

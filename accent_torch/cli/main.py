@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import shlex
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -11,7 +12,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from accent_torch.cli import process
 from accent_torch.cli.recipes import HelpFormatter, recipe_list, with_recipe_paths
-from accent_torch.errors import InputError
+from accent_torch.errors import InputError, Stopped
 
 COMMANDS = {
     "demo": "Run both methods on a generated corpus, or on yours.",
@@ -33,8 +34,14 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     process.prepare()
+    line = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        return _run(list(sys.argv[1:] if arguments is None else arguments) or ["--help"]) or 0
+        with process.stoppable():
+            return _run(line) or 0
+    except Stopped as stop:
+        resumed = shlex.join(["accent-torch", *line, *stop.resume_options])
+        print(f"Stopped by {stop.signal.name}, with no result replaced. To go on:\n  {resumed}", file=sys.stderr)
+        return 128 + stop.signal
     except (InputError, argparse.ArgumentError) as error:
         print(error, file=sys.stderr)
         return 1 if isinstance(error, InputError) else 2
@@ -81,6 +88,6 @@ def _run(arguments: list[str]) -> int | None:
 
     from accent_torch.cli.job import start_job
 
-    options = with_recipe_paths(getattr(module, "expand", list)(options))
-    with start_job(command, options, parse) as (given, job):
+    typed, options = options, with_recipe_paths(getattr(module, "expand", list)(options))
+    with start_job(command, typed, parse) as (given, job):
         return module.run(given, job)

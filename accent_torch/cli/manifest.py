@@ -13,7 +13,7 @@ def add_options(parser: ArgumentParser) -> None:
     add("kind", choices=list(LAYOUTS))
     add("source", help="The corpus's folder or, for common-voice, one of its TSV files.")
     add("--out", required=True, help="The manifest to write. It must not exist.")
-    add("--labels", help='A table with "speaker" and "label" columns.')
+    add("--labels", help='A table with "label" and either "speaker" or "accent" columns.')
     add("--speaker", metavar="REGEX", help="Finds the speaker in a file's path: its first group, if it has any.")
 
 

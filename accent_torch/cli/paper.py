@@ -26,4 +26,5 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(given: Namespace, job: Job) -> None:
+    job.refuse("--baseline", given.paper == "audio", "only the audio paper has one")
     evaluate.run(given, job, partial(paper_protocol, baseline=given.baseline))

@@ -4,11 +4,14 @@ import atexit
 import gc
 import io
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+from accent_torch.errors import Stopped
 
 
 def prepare() -> None:
@@ -39,4 +42,19 @@ def thread_for_each_core() -> Iterator[None]:
     with ThreadPoolExecutor(count, "accent-torch") as threads, set_to(core_threads, threads if count > 1 else None):
         list(threads.map(confine, range(count)))
         torch.set_num_threads(count)  # for threads that start later
+        yield
+
+
+@contextmanager
+def stoppable() -> Iterator[None]:
+    """Turn SIGTERM and SIGHUP into `Stopped`, once."""
+
+    def stop(number: int, frame: object) -> None:
+        signal.signal(number, signal.SIG_IGN)
+        raise Stopped(number)
+
+    with ExitStack() as stack:
+        for number in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, stop))
         yield

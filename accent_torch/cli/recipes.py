@@ -2,10 +2,13 @@
 
 from argparse import RawDescriptionHelpFormatter
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.resources import files
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
+import yaml
 from jsonargparse import DefaultHelpFormatter
 
 from accent_torch.errors import InputError
@@ -35,3 +38,33 @@ def recipe_path(name: str) -> Path:
 def with_recipe_paths(options: Sequence[str]) -> list[str]:
     options = [part for word in options for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     return [str(recipe_path(word)) if last in ("--config", "-c") else word for last, word in pairwise(["", *options])]
+
+
+def recipe_name(model: Any) -> str:
+    """The shipped recipe that is most like the model, or else the model's classes."""
+    streams = zip(("", "lips_"), model.streams, strict=False)
+    parts = {
+        prefix + part: getattr(stream, part).describe() for prefix, stream in streams for part in ("frontend", "head")
+    }
+    changes = {}
+    for name, path in shipped_recipes().items():
+        recipe = yaml.safe_load(path.read_bytes())["model"]
+        if {part: own["class_path"].rpartition(".")[2] for part, own in recipe.items()} == {
+            part: own["name"] for part, own in parts.items()
+        }:
+            usual = {part: _described(own) for part, own in recipe.items()}
+            changes[name] = [
+                f"{key} {value}"
+                for part, own in parts.items()
+                for key, value in own.items()
+                if usual[part][key] != value
+            ]
+    if not changes:
+        return " and ".join(own["name"] for own in parts.values())
+    name = min(changes, key=lambda name: len(changes[name]))
+    return name + f" (with {', '.join(changes[name])})" * bool(changes[name])
+
+
+def _described(settings: dict[str, Any]) -> dict[str, Any]:
+    package, _, name = settings["class_path"].rpartition(".")
+    return getattr(import_module(package), name)(**settings.get("init_args", {})).describe()

@@ -7,7 +7,8 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 from rich.console import Console
 
-from accent_torch.cli.job import Job
+from accent_torch.cli.job import Job, any_succeeded, remarks
+from accent_torch.cli.recipes import recipe_name
 from accent_torch.data import splits
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
@@ -15,7 +16,11 @@ from accent_torch.evaluation.folds import Scored
 from accent_torch.evaluation.metrics import HEADLINE
 from accent_torch.evaluation.shortcuts import Check, check_shortcuts, why_none
 from accent_torch.evaluation.study import Excerpt, Study
-from accent_torch.listening.answers import Answer, read_answers
+from accent_torch.extraction.workspace import Extracted
+from accent_torch.formats.files import write_file
+from accent_torch.formats.outputs import Outputs
+from accent_torch.listening.answers import Answer, read_answers, read_key
+from accent_torch.model.predictions import summarise
 from accent_torch.reporting.page import files_folder
 from accent_torch.reporting.report import PAGE, Report, score_table
 from accent_torch.store.digests import Digests
@@ -35,9 +40,8 @@ def add_report_options(parser: ArgumentParser, out_required: bool, listeners: bo
         add("--answers", type=str | None, help="A file that a listener saved, or a folder of them.")
 
 
-def report_folder(job: Job, out: str, *names: str) -> Path:
-    among_the_tables = f"{files_folder(PAGE)}/{Path(job.corpus.manifest or '').name}"
-    return job.folder(out, "predictions.csv", among_the_tables, *names)
+def report_outputs(out: str, *names: str) -> Outputs:
+    return Outputs(out, "predictions.csv", "metrics.json", PAGE, f"{files_folder(PAGE)}/", *names)
 
 
 def refuse_other_labels(rows: Sequence[Row], classes: Sequence[str]) -> None:
@@ -62,8 +66,9 @@ def listeners_answers(given: Namespace, rows: Sequence[Row]) -> list[Answer]:
     return answers
 
 
-def heard_excerpts(answers: Sequence[Answer]) -> list[Excerpt]:
-    return [Excerpt(s.id, s.recording, s.start, s.end) for s in sorted({answer.segment for answer in answers})]
+def heard_excerpts(given: Namespace) -> list[Excerpt]:
+    key = read_key(Path(given.listening_key)) if given.get("listening_key") else {}
+    return [Excerpt(s.id, s.recording, s.start, s.end) for s in sorted(key.values())]
 
 
 def make_report(
@@ -81,22 +86,39 @@ def make_report(
     if study.cues and job.writes:
         found = check_shortcuts(study.cues, cue_folds[0], scored.predictions)
         check = Check(found, cue_folds[1] if found or not cue_folds[0] else why_none(study.cues))
-    settings = {"seed": job.seed, "manifest": manifest, "device": job.device.type}
+    settings = {"recipe": recipe_name(study.model), "seed": job.seed, "manifest": manifest, "device": job.device.type}
     if manifest.is_file():
         settings["manifest's SHA-256 begins"] = Digests().of(manifest)
     results = scored.predictions, scored.choices, study.findings(scored.observations)
     return Report(study.model, rows, *results, check, answers, method, notes, settings, job.config)
 
 
-def publish(job: Job, stage: str, report: Report, unknown: Sequence[str], folder: Path | None) -> None:
+def publish(
+    job: Job, stage: str, report: Report, extracted: Extracted, outputs: Outputs | None, config: str = ""
+) -> None:
+    outcomes = [(prediction.row, prediction.failure) for prediction in report.predictions]
     if job.writes:
-        if folder is not None:
-            report.write(folder)
+        if outputs:
+            with outputs:
+                outputs.succeeded = any_succeeded(outcomes)
+                report.write(outputs.staging)
+                if config:
+                    write_file(outputs.staging / "config.yaml", config)
         if (metrics := report.metrics)["scored"]:
             Console().print(score_table(metrics))
             for logger in job.trainer.loggers if job.trainer else ():
-                logger.log_metrics({f"{stage}/{name}": metrics[name] for name in HEADLINE}, step=0)
+                logger.log_metrics(
+                    {f"{stage}/{name}": metrics[name] for name in HEADLINE if metrics[name] is not None}, step=0
+                )
                 logger.finalize("success")
         for warning in metrics["warnings"]:
             print(warning)
-    job.close("Scored", [(p.row, p.failure) for p in report.predictions], unknown, folder)
+        if report.unscored:
+            print(summarise("Fitted and tuned on", [(p.row, p.failure) for p in report.unscored]))
+    notes = [(p.row, p.note) for p in (*report.predictions, *report.unscored)]
+    job.close(
+        "Scored",
+        outcomes,
+        remarks(extracted, report.model.streams[0].aligner, notes),
+        outputs.folder if outputs else None,
+    )

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
 
-from accent_torch.alignment.outputs import unknown_words
 from accent_torch.cli.job import Job
 from accent_torch.cli.scoring import (
     add_report_options,
@@ -14,9 +13,10 @@ from accent_torch.cli.scoring import (
     make_report,
     publish,
     refuse_other_labels,
-    report_folder,
+    report_outputs,
 )
 from accent_torch.data import splits
+from accent_torch.errors import InputError
 from accent_torch.evaluation.folds import score_folds, without_training
 from accent_torch.evaluation.shortcuts import folds_for_a_fitted_model
 from accent_torch.evaluation.study import Study
@@ -32,16 +32,23 @@ def add_options(parser: ArgumentParser, listeners: bool = True) -> None:
 
 def run(given: Namespace, job: Job, split: str = "test") -> None:
     model, everything = job.restore(given.ckpt_path), job.corpus.read()
-    folder, answers = given.out and report_folder(job, given.out), listeners_answers(given, everything)
+    outputs, answers = report_outputs(given.out) if given.out else None, listeners_answers(given, everything)
     splits.refuse(splits.split_problems(everything))
     rows = [everything[index] for index in splits.in_splits(everything, split)]
     splits.refuse(splits.missing_cells(rows, "label"))
     refuse_other_labels(rows, model.classes)
     training = [row for row in everything if row.split == "train" and row.label in model.classes]
     training = random.Random(job.seed).sample(training, min(len(training), _MAX_CUE_TRAINING_ROWS))
-    study = Study(model, [*rows, *training] if given.shortcuts else (), (), heard_excerpts(answers), job.seed)
-    with job.workspace(folder or Path()) as workspace:
-        study.prepare(workspace, versions := [model.extract(workspace, rows)])
+    study = Study(model, [*rows, *training] if given.shortcuts else (), (), heard_excerpts(given), job.seed)
+    with job.workspace(Path(given.out or ".")) as workspace:
+        versions = [model.extract(workspace, rows)]
+        if learnt := model.has_learnt(versions[0], or_tuned=split == "test"):
+            raise InputError(
+                f"{rows[learnt[0]].place}: the model was fitted or tuned on this recording, in whole or in part"
+                + f", and on {len(learnt) - 1} more of these" * (len(learnt) > 1)
+                + ", so the score would not be one on unseen speech. Remove those rows, or use `predict`."
+            )
+        study.prepare(workspace, versions)
         scored = score_folds(model, workspace, versions, without_training(rows), observe=study.observe)
         cue_folds = folds_for_a_fitted_model(study.cues, len(rows), job.seed) if study.cues else ((), "")
         report = make_report(job, study, everything, scored, cue_folds, answers, f"The model is {given.ckpt_path}.", {})
@@ -54,5 +61,4 @@ def run(given: Namespace, job: Job, split: str = "test") -> None:
             f'The model was fitted or tuned on {len(heard)} of these speakers (such as "{heard[0]}"), '
             "so this is not a score on unseen speakers."
         )
-    unknown = unknown_words(versions[0].rows, model.streams[0].aligner)
-    publish(job, "test" if split == "test" else "val", report, unknown, folder)
+    publish(job, "test" if split == "test" else "val", report, versions[0], outputs)

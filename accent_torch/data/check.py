@@ -1,18 +1,17 @@
-"""Find what is wrong with a corpus without decoding it."""
+"""Find what is wrong with a corpus."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from accent_torch.data.given_phones import given_phones
-from accent_torch.data.manifest import Row, read_manifest
+from accent_torch.data.fingerprints import Fingerprint, same_content
+from accent_torch.data.given_phones import given_phones, take_turns
+from accent_torch.data.manifest import Row
 from accent_torch.data.splits import training_problems
-from accent_torch.errors import ItemError
-from accent_torch.formats.truncation import is_truncated
+from accent_torch.errors import Failure, ItemError
 from accent_torch.phonetics import phones
-from accent_torch.store.digests import Digests
 
 _FEW_SPEAKERS = 5
 _SHOWN = 20
@@ -30,11 +29,11 @@ class CheckReport(NamedTuple):
         return "\n".join(lines if self.problems else [*lines, "No problems found."])
 
 
-def check_corpus(manifest: Path, tier: str = "") -> CheckReport:
-    rows = [row._replace(tier=row.tier or tier) for row in read_manifest(manifest)]
+def check_corpus(rows: Sequence[Row], fingerprints: Mapping[int, Fingerprint | Failure]) -> CheckReport:
+    """`fingerprints` holds what came of decoding each row."""
     speakers = Counter(label for label, _ in {(row.label, row.speaker) for row in rows if row.label and row.speaker})
     recordings = Counter(row.label for row in rows)
-    overview = [f"{manifest}: {len(rows)} rows"]
+    overview = [f"{rows[0].manifest}: {len(rows)} rows"]
     overview += [f"  {label}: {speakers[label]} speakers, {recordings[label]} rows" for label in sorted(speakers)]
     problems = {
         "Labels, speakers and splits": list(training_problems(rows)),
@@ -43,8 +42,8 @@ def check_corpus(manifest: Path, tier: str = "") -> CheckReport:
             for label, count in sorted(speakers.items())
             if 1 < count < _FEW_SPEAKERS
         ],
-        "Files": list(_file_problems(rows)),
-        "Duplicate recordings": list(_duplicates(rows)),
+        "Files": list(_file_problems(rows, fingerprints)),
+        "Duplicate recordings": list(_duplicates(rows, fingerprints)),
         "Alignments": list(_alignment_problems(rows)),
     }
     return CheckReport(overview, {kind: found for kind, found in problems.items() if found})
@@ -56,33 +55,31 @@ def _size(path: Path) -> int | None:
     return None
 
 
-def _file_problems(rows: Sequence[Row]) -> Iterator[str]:
-    for row in rows:
+def _file_problems(rows: Sequence[Row], fingerprints: Mapping[int, Fingerprint | Failure]) -> Iterator[str]:
+    for index, row in enumerate(rows):
         for name in filter(None, (row.path, row.alignment, row.landmarks)):
             size = _size(path := row.locate(name))
             if not size and not (size is None and name == row.landmarks and path.is_dir()):
                 yield f"{row.place}: {path} is {'missing' if size is None else 'empty'}."
-            elif name == row.path:
-                try:
-                    if is_truncated(path):
-                        yield f"{row.place}: {path} is truncated."
-                except OSError as error:
-                    yield f"{row.place}: {path}: {error.strerror}."
+            elif name == row.path and isinstance(failure := fingerprints.get(index), Failure):
+                yield f"{row.place}: {row.path}: {failure}."
 
 
-def _duplicates(rows: Sequence[Row]) -> Iterator[str]:
-    """Rows with the same bytes and span. Only files whose size and first block match another's are read in full."""
-    digests = Digests()
-    alike: dict[object, list[Row]] = defaultdict(list)
-    for row in rows:
-        if size := _size(path := row.locate(row.path)):
-            with suppress(OSError), path.open("rb") as file:
-                alike[size, hash(file.read(1 << 14)), row.start, row.end, row.tier].append(row)
-    for group in (group for group in alike.values() if len(group) > 1):
-        first: dict[str, Row] = {}
-        for row in group:
-            if (other := first.setdefault(digests.of(row.locate(row.path)), row)) is not row:
-                yield f"{row.place}: {row.path} is a duplicate of {other.path} (line {other.line})."
+def _duplicates(rows: Sequence[Row], fingerprints: Mapping[int, Fingerprint | Failure]) -> Iterator[str]:
+    found = {index: own for index, own in fingerprints.items() if not isinstance(own, Failure)}
+    readable = [rows[index] for index in found]
+    for later, earlier in same_content(list(found.values())):
+        row, other = readable[later], readable[earlier]
+        # One speaker's spans may overlap.
+        if (
+            (row.speaker, row.split) != (other.speaker, other.split)
+            or (row.start, row.end) == (other.start, other.end)
+            or row.path != other.path
+        ):
+            with suppress(ItemError):
+                if take_turns(row, other):
+                    continue
+            yield f"{row.place}: {row.path} is a duplicate of {other.path} (line {other.line}), in whole or in part."
 
 
 def _alignment_problems(rows: Sequence[Row]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from accent_torch.data.manifest import COLUMNS, Row, media_files, rows_from_files
+from accent_torch.data.manifest import COLUMNS, MIX, Row, media_files, original_name, parse_channel, rows_from_files
 from accent_torch.errors import Failure, InputError
 from accent_torch.formats.files import read_text, write_csv
 from accent_torch.formats.tables import parse_seconds, read_table
@@ -22,23 +22,31 @@ def _folders(source: Path) -> Found:
         yield row._replace(id="", label=label, speaker=speaker)
 
 
+def _accents(cell: str) -> str:
+    """Sorted, with bars between them. Bars or commas part them, but commas also occur in brackets within one."""
+    return "|".join(sorted({accent.strip() for accent in re.findall(r"(?:\([^()]*\)|[^|,])+", cell)} - {""}))
+
+
 def _common_voice(source: Path) -> Found:
-    """a TSV of any Common Voice release, with its clips folder beside it"""
+    """a TSV of any Common Voice release, scripted or spontaneous, with its audio folder beside it"""
     if source.is_dir():
-        source = source / "validated.tsv"
-    columns = ("client_id", "path", "sentence", "gender", "accent", "accents", "up_votes", "down_votes", "age")
+        source = next(source.glob("ss-corpus-*.tsv"), source / "validated.tsv")
+    columns = "client_id path sentence gender accent accents up_votes down_votes age audio_file transcription".split()
     for line, cells in read_table(source, "client_id", columns, literal_quotes=True):
-        if "path" not in cells or not (cells.get("up_votes", "0") + cells.get("down_votes", "0")).isdigit():
+        folder, name = ("audios", cells["audio_file"]) if "audio_file" in cells else ("clips", cells.get("path"))
+        if not name or not (cells.get("up_votes", "0") + cells.get("down_votes", "0")).isdigit():
             yield Failure("cells are shifted or missing", f"{source}, line {line}")
             continue
-        clip = source.parent / "clips" / cells["path"]
+        clip = source.parent / folder / name
+        accents = _accents(cells.get("accents") or cells.get("accent", ""))
         yield Row(
             "",
             str(clip if clip.suffix else clip.with_suffix(".mp3")),  # the first release leaves the extension out
             cells.get("client_id", ""),
-            cells.get("accents") or cells.get("accent", ""),
+            accents,
             cells.get("gender", ""),
-            transcript=cells.get("sentence", ""),
+            transcript=cells.get("sentence") or cells.get("transcription", ""),
+            failure=Failure("several accents, which --labels can map to one", accents) if "|" in accents else None,
         )
 
 
@@ -56,18 +64,20 @@ def _kaldi(source: Path) -> Found:
     for name, segment in (_kaldi_table(source / "segments") or {name: name for name in recordings}).items():
         recording, *times = segment.split() or [""]
         try:
-            start, end = (
-                (parse_seconds(times[0]), None if times[1] == "-1" else parse_seconds(times[1])) if times else (0, None)
-            )
+            start = parse_seconds(times[0]) if times else 0
+            end = parse_seconds(times[1]) if times and not re.fullmatch(r"-1(\.0*)?", times[1]) else None
+            channel = parse_channel("".join(times[2:]))
         except (ValueError, IndexError):
-            raise InputError(f'{source / "segments"}: "{name}" needs a start and an end in seconds.') from None
+            raise InputError(
+                f'{source / "segments"}: "{name}" needs a start and an end in seconds, and may have a channel.'
+            ) from None
         if (entry := recordings.get(recording)) is None:
             yield Failure("not in wav.scp", recording)
-        elif (path := _kaldi_path(entry)) is None:
+        elif (decoded := _kaldi_file(entry)) is None:
             yield Failure("a shell command in wav.scp, which is never run; convert the audio to files first", recording)
         else:
-            # Kaldi's relative paths start from the recipe's folder, which is usually two above the data directory.
-            places = [base / path for base in (source, Path(), source / "..", source / "../..")]
+            # Kaldi's relative paths start from the recipe's folder, which is some way above the data directory.
+            places = [base / decoded[0] for base in (source, Path(), *source.resolve().parents)]
             speaker = speakers.get(name, "")
             yield Row(
                 name,
@@ -78,27 +88,47 @@ def _kaldi(source: Path) -> Found:
                 start=start,
                 end=end,
                 transcript=texts.get(name, ""),
+                channel=channel if decoded[1] is None else decoded[1],
             )
 
 
-def _kaldi_path(entry: str) -> str | None:
-    """The file of a wav.scp entry. A command that only decodes one whole file is read as that file."""
+# Commands that only decode one whole file: their options, and those that may follow the file.
+_DECODERS = [
+    r"sph2pipe(?: -f \w+| -p| -c (?P<from_1>[12]))* {file}",
+    r"flac(?: -[cds]+| --(?:silent|decode|stdout))+ {file}",
+    r"cat {file}",
+    r"sox{sox} {file}{sox} -(?: (?:remix (?P<from_1>[1-9])|rate \d+k?|channels 1))*",
+    r"ffmpeg{ffmpeg} -i {file}{ffmpeg} (?:-|pipe:1?)",
+]
+_PARTS = {
+    "file": r"(?P<file>[\w./@+:][\w./@+:-]*|'[^'$`]+'|\"[^\"$`]+\")",
+    "sox": r"(?: -[trbec] ?[\w.-]+| -[qRDG]| -V\d?)*",
+    "ffmpeg": r"(?: -(?:v|loglevel|f|acodec|c:a|codec:a|ar|ac|ab|b:a|sample_fmt|threads) \w+"
+    r"| -(?:vn|y|nostdin|hide_banner|nostats))*",
+}
+
+
+def _kaldi_file(entry: str) -> tuple[str, int | None] | None:
+    """The file of a wav.scp entry, and its channel if a command chooses one. None for any other command."""
     if "|" not in entry:
-        return entry
-    decoding = re.fullmatch(
-        r"(?:\S*sph2pipe(?: -f wav| -p)*|flac(?: -[cds]+)+|cat) ([\w./@+-]+) ?\|", " ".join(entry.split())
-    )
-    return decoding[1] if decoding else None
+        return entry, None
+    for pattern in _DECODERS:
+        if found := re.fullmatch(rf"(?:\S*/)?{pattern.format(**_PARTS)} ?\|", " ".join(entry.split())):
+            channel = found.groupdict().get("from_1")
+            return found["file"].strip("'\""), int(channel) - 1 if channel else None
+    return None
 
 
 def _timit(source: Path) -> Found:
     """TIMIT; the label is the dialect region, and TRAIN and TEST folders give the split"""
     for row in rows_from_files(media_files(source)):
-        path = Path(row.path)
+        if (path := original_name(Path(row.path))) != Path(row.path) and path.exists():
+            yield Failure("a converted copy of a file that is listed", row.path)
+            continue
         found = re.search(
             r"(?:/(train|test))?/(dr[1-8])[/-](([mf])[a-z]{3}\d)$", path.absolute().parent.as_posix().lower()
         )
-        if not found or not row.alignment:  # copies converted to "SA1.WAV.wav" have no .phn of their own name
+        if not found or not row.alignment:
             yield Failure("not a TIMIT sentence with a .phn file", row.path)
             continue
         text = next((read_text(file) for s in (".txt", ".TXT") if (file := path.with_suffix(s)).exists()), "")
@@ -137,7 +167,9 @@ def write_manifest(kind: str, source: Path, out: Path, labels: Path | None = Non
         rows = [row._replace(speaker=_find_speaker(speaker, row, source)) for row in rows]
     if labels is not None:
         listed = _label_list(labels)
-        rows = [row._replace(label=listed.get(row.speaker.casefold(), "")) for row in rows]
+        rows = [_relabelled(row, listed) for row in rows]
+    skipped += [row.failure for row in rows if row.failure]
+    rows = [row for row in rows if not row.failure]
     if labels is not None or any(row.label for row in rows):
         skipped += [Failure("no label", row.path) for row in rows if not row.label]
         rows = [row for row in rows if row.label]
@@ -154,10 +186,14 @@ def write_manifest(kind: str, source: Path, out: Path, labels: Path | None = Non
         value = getattr(row, column)
         if value and column in ("path", "alignment", "landmarks"):
             folder, name = os.path.split(value)
-            return os.path.relpath(Path(folder).resolve() / name, home)
-        return value
+            return _relative(Path(folder).resolve() / name, home)
+        return "mix" if column == "channel" and value == MIX else value
 
-    columns = [column for column in COLUMNS if any(getattr(row, column) for row in rows)]
+    columns = [
+        column
+        for column in COLUMNS
+        if any(getattr(row, column) or (column, row.channel) == ("channel", 0) for row in rows)
+    ]
     write_csv(out, columns, ([cell(row, column) for column in columns] for row in rows))
     hints = {"speaker": "--speaker REGEX", "label": "--labels FILE"}
     notes += [
@@ -168,9 +204,16 @@ def write_manifest(kind: str, source: Path, out: Path, labels: Path | None = Non
     return "\n".join([f"Wrote {len(rows)} rows to {out}.", *notes])
 
 
+def _relative(path: Path, start: Path) -> str:
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:  # it is on another drive
+        return str(path)
+
+
 def _find_speaker(pattern: str, row: Row, source: Path) -> str:
     try:
-        found = re.search(pattern, Path(os.path.relpath(row.path, source)).as_posix())
+        found = re.search(pattern, Path(_relative(Path(row.path), source)).as_posix())
     except re.error as error:
         raise InputError(f"--speaker is not a regular expression: {error}.") from None
     if not found:
@@ -178,11 +221,24 @@ def _find_speaker(pattern: str, row: Row, source: Path) -> str:
     return found[1 if found.lastindex else 0] or ""
 
 
-def _label_list(path: Path) -> dict[str, str]:
-    labels: dict[str, str] = {}
-    for line, cells in read_table(path, "speaker", ("speaker", "label")):
-        if len(cells) == 2 and labels.setdefault(cells["speaker"].casefold(), cells["label"]) != cells["label"]:
-            raise InputError(f'{path}, line {line}: speaker "{cells["speaker"]}" has another label further up.')
+def _label_list(path: Path) -> dict[tuple[str, str], str]:
+    """By speaker, or by the accent that the corpus gives."""
+    labels: dict[tuple[str, str], str] = {}
+    for line, cells in read_table(path, "label", ("speaker", "accent", "label")):
+        column = "speaker" if "speaker" in cells else "accent"
+        if {column, "label"} <= cells.keys() and labels.setdefault(
+            _listed_as(column, cells[column]), cells["label"]
+        ) != cells["label"]:
+            raise InputError(f'{path}, line {line}: {column} "{cells[column]}" has another label further up.')
     if not labels:
-        raise InputError(f'{path}: no row has both a "speaker" and a "label".')
+        raise InputError(f'{path}: no row has a "label" and either a "speaker" or an "accent".')
     return labels
+
+
+def _listed_as(column: str, cell: str) -> tuple[str, str]:
+    return column, (_accents(cell) if column == "accent" else cell).casefold()
+
+
+def _relabelled(row: Row, listed: dict[tuple[str, str], str]) -> Row:
+    label = listed.get(_listed_as("speaker", row.speaker)) or listed.get(_listed_as("accent", row.label), "")
+    return row._replace(label=label, failure=None if label else row.failure)

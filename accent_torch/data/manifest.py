@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,10 +14,13 @@ from accent_torch.formats.tables import parse_seconds, read_table
 MAX_ROWS = 10_000_000
 COLUMNS = (
     *("id", "path", "speaker", "label", "gender", "split"),
-    *("start", "end", "transcript", "alignment", "tier", "landmarks"),
+    *("start", "end", "transcript", "alignment", "tier", "landmarks", "track", "channel"),
 )
 AUDIO_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .ogg .oga .opus .sph .aif .aiff .au .caf .wma .amr .mka".split())
 VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .3gp .wmv .flv .mts .ogv .mxf".split())
+MIX = -1
+_CHANNELS = {"a": 0, "b": 1, "left": 0, "right": 1, "l": 0, "r": 1, "mix": MIX}
+_TOTALS = re.compile(r"(grand |sub)?totals?|totale|sum|summe|gesamt|ergebnis|count|mean|average", re.IGNORECASE)
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "val", "valid", "dev", "development"], "validation"),
@@ -43,9 +46,12 @@ class Row(NamedTuple):
     mouth_only: bool = False
     manifest: str = ""
     line: int = 0
+    track: int | None = None  # among the file's tracks of the kind that is read, from 0
+    channel: int | None = None  # from 0, or MIX
     # What the steps before the front end found:
     aligned: str = ""  # its automatic alignment, as "SET/KEY" in the store
     failure: Failure | None = None
+    recognised: bool = False  # its transcript is a recogniser's
     phones: Sequence[tuple[float, float, int]] = ()  # the times and codes of that alignment, while it is decoded
 
     @property
@@ -88,6 +94,8 @@ def _row(cells: dict[str, str], manifest: str, line: int) -> Row:
     get = cells.get
     if "path" not in cells:
         raise ValueError('the "path" cell is empty.')
+    if _TOTALS.fullmatch(cells["path"].rstrip(": ")) and not (Path(manifest).parent / cells["path"]).is_file():
+        raise ValueError(f'"{cells["path"]}" is a spreadsheet\'s summary, not a recording. Remove the row.')
     start, end = _time(cells, "start") or 0.0, _time(cells, "end")
     if end is not None and end <= start:
         raise ValueError(f'"end" ({end:g} s) is not after "start" ({start:g} s).')
@@ -110,7 +118,23 @@ def _row(cells: dict[str, str], manifest: str, line: int) -> Row:
         False,
         manifest,
         line,
+        _count(cells["track"], "track", "0, 1 and so on") if "track" in cells else None,
+        parse_channel(get("channel", "")),
     )
+
+
+def _count(cell: str, column: str, examples: str) -> int:
+    if not (found := re.fullmatch(r"([0-9]{1,3})([.,]0*)?", cell)):
+        raise ValueError(
+            f'the {column} "{cell}" is not one of {examples}. If the column means something else, rename it.'
+        )
+    return int(found[1])
+
+
+def parse_channel(cell: str) -> int | None:
+    if not cell or cell.casefold() in _CHANNELS:
+        return _CHANNELS.get(cell.casefold())
+    return _count(cell, "channel", "0, 1 and so on, A, B, left, right or mix")
 
 
 def _name(cell: str) -> str:
@@ -118,7 +142,9 @@ def _name(cell: str) -> str:
 
 
 def _time(cells: dict[str, str], column: str) -> float | None:
-    if column not in cells or cells[column].casefold() in ("na", "n/a", "nan", "null", "none"):
+    """Programs write a missing value as NA or the like. Beside a known end, that is an unknown start, and not 0."""
+    missing = ("na", "nan", "null", "none")
+    if column not in cells or all(cells.get(name, "na").casefold() in missing for name in (column, "end")):
         return None
     try:
         return parse_seconds(cells[column])
@@ -135,6 +161,10 @@ def _with_ids(rows: list[Row]) -> list[Row]:
         name = stem = os.path.splitext(row.path.replace("\\", "/"))[0]  # noqa: PTH122 (Path is slow on a million rows)
         if row.start or row.end is not None:
             name = stem = f"{stem}_{row.start:.10g}-{'end' if row.end is None else format(row.end, '.10g')}"
+        if row.track is not None:
+            name = stem = f"{stem}_track{row.track}"
+        if row.channel not in (None, MIX):
+            name = stem = f"{stem}_channel{row.channel}"
         while name in taken:
             taken[stem] += 1
             name = f"{stem}_{taken[stem]}"
@@ -144,21 +174,30 @@ def _with_ids(rows: list[Row]) -> list[Row]:
 
 
 def media_files(folder: Path) -> list[Path]:
-    """The recordings in and below a folder, without hidden files."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in AUDIO_SUFFIXES | VIDEO_SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    )
+    """The recordings in and below a folder, without hidden files. Links are followed, unless they lead back up."""
+
+    def below(here: Path, above: frozenset[Path]) -> Iterator[Path]:
+        if (real := here.resolve()) not in above:
+            for path in (path for path in here.iterdir() if not path.name.startswith(".")):
+                if path.is_dir():
+                    yield from below(path, above | {real})
+                elif path.suffix.lower() in AUDIO_SUFFIXES | VIDEO_SUFFIXES:
+                    yield path
+
+    return sorted(below(folder, frozenset(folder.resolve().parents))) if folder.is_dir() else []
+
+
+def original_name(path: Path) -> Path:
+    """SA1.WAV, for its converted copy SA1.WAV.wav."""
+    return path.with_suffix("") if Path(path.stem).suffix.lower() in AUDIO_SUFFIXES else path
 
 
 def rows_from_files(files: Iterable[Path]) -> list[Row]:
     """One row per recording, with the alignment or landmark file of the same name beside it, if there is one."""
 
     def beside(path: Path, *suffixes: str) -> str:
-        return next((str(file) for suffix in suffixes if (file := path.with_suffix(suffix)).is_file()), "")
+        files = (name.with_suffix(suffix) for name in (path, original_name(path)) for suffix in suffixes)
+        return next((str(file) for file in files if file.is_file()), "")
 
     return _with_ids(
         [

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from accent_torch.data.manifest import Row, near_duplicates
@@ -69,15 +69,26 @@ def training_problems(rows: Sequence[Row]) -> Iterator[str]:
             )
 
 
-def duplicate_problems(rows: Sequence[Row], contents: Sequence[object]) -> Iterator[str]:
-    """Rows that hold the same recording under different speakers, which would put it on both sides of a split."""
-    first: dict[object, Row] = {}
-    for row, content in zip(rows, contents, strict=True):
-        if (other := first.setdefault(content, row)).speaker != row.speaker:
+def duplicate_problems(pairs: Iterable[tuple[Row, Row]]) -> Iterator[str]:
+    """From rows with the same content. Under two speakers or splits, it would be on both sides of a split."""
+    for row, other in pairs:
+        for column in [column for column in ("speaker", "split") if getattr(row, column) != getattr(other, column)][:1]:
             yield (
-                f'{row.place}: the same recording as line {other.line}, but under the speaker "{row.speaker}" and not '
-                f'"{other.speaker}". Remove one of the rows.'
+                f"{row.place}: the same recording as line {other.line}, in whole or in part, but under the {column} "
+                f'"{getattr(row, column)}" and not "{getattr(other, column)}". Remove one of the rows, or give them '
+                "spans or channels that do not overlap."
             )
+
+
+def too_few_speakers(listed: Sequence[Row], usable: Sequence[Row], least: int) -> Iterator[str]:
+    """Classes that have too few speakers once the failed rows are left out."""
+    before, after = (Counter(label for label, _ in {(r.label, r.speaker) for r in rows}) for rows in (listed, usable))
+    for label in (label for label in sorted(before) if after[label] < least):
+        lost = f", since every recording of {before[label] - after[label]} more failed" * (before[label] > after[label])
+        yield (
+            f'{listed[0].manifest}: the class "{label}" has {after[label]} speaker{"s" * (after[label] != 1)}{lost}. '
+            f"It takes {least} to tell an accent from a voice with known certainty. Add some, or remove the class."
+        )
 
 
 def refuse(problems: Iterator[str]) -> None:

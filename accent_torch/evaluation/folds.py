@@ -6,13 +6,14 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from accent_torch.data.manifest import Row
-from accent_torch.data.splits import Fold, duplicate_problems, refuse
+from accent_torch.data.splits import Fold, duplicate_problems, refuse, too_few_speakers
 from accent_torch.errors import InputError
 from accent_torch.extraction.workspace import Extracted, Workspace
 from accent_torch.model.classifier import Model
 from accent_torch.model.predictions import Prediction, summarise
 
 _MAX_ALIGNERS = 5
+_LEAST_TO_EVALUATE, _LEAST_TO_FIT = 2, 3  # speakers in a class: a model that is kept is calibrated on some of them
 _ROWS_PER_FOLD = 256
 
 
@@ -39,7 +40,9 @@ def extract_for_folds(
     usable = versions[0].take(versions[0].keys())
     if not usable.rows:
         raise InputError(summarise("Read", versions[0].outcomes()))
-    refuse(duplicate_problems(usable.rows, usable.contents()))
+    refuse(duplicate_problems(versions[0].duplicates()))
+    for problem in too_few_speakers(rows, usable.rows, _LEAST_TO_EVALUATE if folds else _LEAST_TO_FIT):
+        raise InputError(problem + f"\n{summarise('Read', versions[0].outcomes())}" * (len(usable.rows) < len(rows)))
     return versions
 
 

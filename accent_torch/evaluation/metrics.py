@@ -50,6 +50,7 @@ def _scores(matrices: torch.Tensor) -> NDArray[np.float64]:
     """From (draw, class, class) confusion matrices to the `HEADLINE` scores, then each class's recall, then its F1."""
     recall, f1 = scores.recall(matrices), scores.f1(matrices)
     accuracy = matrices.diagonal(0, 1, 2).sum(1) / matrices.sum((1, 2))
+    f1 = f1.where(~recall.isnan(), torch.nan)  # a class that does not occur has none
     return torch.column_stack([recall.nanmean(1), f1.nanmean(1), accuracy, recall, f1]).numpy()
 
 
@@ -68,7 +69,8 @@ class Scores(NamedTuple):
 
 
 def score(predictions: Iterable[Prediction], classes: Sequence[str]) -> Scores:
-    """Failed rows are left out."""
+    """Failed rows are left out. If that leaves out a whole class, the scores over all classes are undefined."""
+    predictions = list(predictions)
     numbers, size = {label: number for number, label in enumerate(classes)}, len(classes)
     decisions = ((p.row, p.predicted) for p in predictions)
     counts = Counter((speaker_of(row), numbers[row.label], numbers[said]) for row, said in decisions if said)
@@ -83,11 +85,16 @@ def score(predictions: Iterable[Prediction], classes: Sequence[str]) -> Scores:
     table = np.concatenate([_scores(observed), *(_scores(matrices(weights)) for weights in draws)])
     uar, mean_f1, accuracy, *rest = (Estimate.of(column[0], column[1:]) for column in table.T)
     recall, f1 = (dict(zip(classes, part, strict=True)) for part in (rest[:size], rest[size:]))
+    if any(recall[label].value is None for label in {p.row.label for p in predictions}):
+        uar = mean_f1 = accuracy = Estimate(None)
     return Scores(uar, mean_f1, accuracy, recall, f1, observed[0].long().tolist())
 
 
-def measure(predictions: Sequence[Prediction], classes: Sequence[str]) -> dict[str, Any]:
-    """What metrics.json holds. Failed rows are counted, and left out of the scores. What is undefined is None."""
+def measure(
+    predictions: Sequence[Prediction], classes: Sequence[str], unscored: Sequence[Prediction] = ()
+) -> dict[str, Any]:
+    """What metrics.json holds. Failed rows, the `unscored` ones too, are counted. What is undefined is None."""
+    failed = {p.id: p.failure for p in (*predictions, *unscored) if p.failure}
     found = score(predictions, classes)
     scored = sum(map(sum, found.confusion))
     return {
@@ -95,10 +102,28 @@ def measure(predictions: Sequence[Prediction], classes: Sequence[str]) -> dict[s
         "ece": calibration_error(reliability(predictions)),
         "intervals": {name: list(getattr(found, name)[1:]) for name in HEADLINE},
         "scored": scored,
-        "failed": len(predictions) - scored,
+        "failed": len(failed),
         "classes": list(classes),
         "f1": {label: estimate.value for label, estimate in found.f1.items()},
         "recall": {label: estimate.value for label, estimate in found.recall.items()},
         "confusion": found.confusion,
-        "failures": dict(Counter(p.failure.reason for p in predictions if p.failure)),
+        "failures": dict(Counter(failure.reason for failure in failed.values())),
+        "failed_rows": {name: str(failure) for name, failure in failed.items()},
+        "notes": {p.id: p.note for p in (*predictions, *unscored) if p.note},
     }
+
+
+def missing_classes(predictions: Sequence[Prediction], classes: Sequence[str]) -> list[str]:
+    """Warnings about the classes that the scores say nothing about."""
+    listed, scored = (
+        {p.row.label for p in predictions if not (only_scored and p.failure)} for only_scored in (False, True)
+    )
+    found = []
+    if lost := sorted(listed - scored):
+        found.append(f"Every recording of {', '.join(lost)} failed, so there is no score for the whole task.")
+    if absent := sorted(set(classes) - listed):
+        found.append(
+            f"The scores cover only {len(listed)} of the model's {len(classes)} classes: "
+            f"there is no recording of {', '.join(absent)}."
+        )
+    return found

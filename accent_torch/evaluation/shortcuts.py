@@ -81,7 +81,9 @@ class CueFeatures(FrontEnd):
 
 def extract_cues(workspace: Workspace, rows: Sequence[Row]) -> Extracted:
     """They get a store within the store, so that they are not among the user's sets of features."""
-    return replace(workspace, root=workspace.root / "shortcuts").extract(CueFeatures(), rows, (), "Reading shortcuts")
+    return replace(
+        workspace, root=workspace.root / "shortcuts", spare=workspace.spare and workspace.spare / "shortcuts"
+    ).extract(CueFeatures(), rows, (), "Reading shortcuts")
 
 
 def _matrix(cues: Extracted, cue: str) -> Tensor:

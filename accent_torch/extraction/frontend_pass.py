@@ -1,12 +1,13 @@
 """A front end's pass over media files, which skips what the store has."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib.metadata import version
 from typing import Any
 
-import torch
+import numpy as np
 
+from accent_torch.data.fingerprints import opaque_fingerprint
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, ItemError
 from accent_torch.extraction.passes import End, Pass
@@ -16,10 +17,10 @@ from accent_torch.media.batches import MediaBatch
 from accent_torch.media.decoder import Decoder
 from accent_torch.media.nvdec import gpu_decoders
 from accent_torch.media.prefetch import interleaved
-from accent_torch.store.shards import Arrays, Store, digest_of
+from accent_torch.store.keys import PRECISION_SUFFIXES, entry_key
+from accent_torch.store.shards import FINGERPRINT, NOTE, Arrays, Store, digest_of
 
 _VERSIONS = [version(package) for package in ("accent-torch", "av")]
-_KEY_SUFFIXES = {torch.float32: "", torch.bfloat16: "-bf16", torch.float16: "-f16"}
 
 
 class FrontEndPass(Pass):
@@ -36,9 +37,9 @@ class FrontEndPass(Pass):
     ) -> None:
         super().__init__(rows, store, frontend.device)
         self.frontend, self.columns, self.resources, self.with_phones = frontend, columns, resources, with_phones
-        self._suffix = _KEY_SUFFIXES[frontend.dtype]
+        self._suffix = PRECISION_SUFFIXES[str(frontend.dtype)]
         # Features of any precision serve, so that a store from a GPU serves a CPU, unless the user has chosen one.
-        self._serving = [self._suffix] if frontend.precision else [*_KEY_SUFFIXES.values()]
+        self._serving = [self._suffix] if frontend.precision else [*PRECISION_SUFFIXES.values()]
 
     def events(self) -> AbstractContextManager[Iterator[tuple[int, Any]]]:
         workers = usable_cores() if self.resources.num_workers is None else max(1, self.resources.num_workers)
@@ -47,26 +48,34 @@ class FrontEndPass(Pass):
         return interleaved(self.share, self._events, decoders, self.batch_bytes)
 
     def _key(self, row: Row) -> str:
-        digests = self.store.digests
-        return digest_of([digests.of(row.locate(row.path)), row.start, row.end, self.frontend.inputs(row, digests)])
+        digests, chosen = self.store.digests, [row.track, row.channel] * ((row.track, row.channel) != (None, None))
+        return entry_key(
+            digests.of(row.locate(row.path)), [row.start, row.end, *chosen], self.frontend.inputs(row, digests)
+        )
 
-    def _events(self, index: int, decoder: Decoder) -> Iterator[Any]:
+    def _events(self, index: int, decoder: Decoder) -> Generator[Any, None, None]:
         """This runs in the decoder's thread."""
         row, key, suffix, failure = self.rows[index], "", self._suffix, self.rows[index].failure
+        extras: Arrays = {}
         try:
             key = "" if failure else self._key(row)
-            if stored := [known for known in self._serving if self.store.has(key + known, self.columns)]:
+            if stored := [
+                known for known in self._serving if self.store.has(key + known, [*self.columns, FINGERPRINT])
+            ]:
                 suffix = stored[0]
             elif not failure:
-                if not self.resources.retry_failed:
-                    failure = self.store.failures.get(_failure_key(row, key + suffix))
-                if not failure:
-                    yield from decoder.read(self.with_phones(row))
+                failure = self.store.failures.get(_failure_key(row, key + suffix))
+                if self.resources.retry_failed or not (failure and failure.lasting):
+                    failure, (fingerprint, note) = None, (yield from decoder.read(self.with_phones(row)))
+                    extras = {
+                        FINGERPRINT: opaque_fingerprint(key) if fingerprint is None else fingerprint,
+                        NOTE: np.frombuffer(note.encode(), np.uint8),
+                    }
                     if self._key(row) != key:
                         key, failure = "", Failure("changed while it was read")
         except ItemError as error:
             failure = error.failure
-        yield End(key + suffix, _failure_key(row, key + suffix), failure)
+        yield End(key + suffix, _failure_key(row, key + suffix), failure, extras)
 
     def compute(self, batch: MediaBatch, states: Sequence[Any]) -> tuple[Sequence[Arrays], Sequence[Any]]:
         found, states = self.frontend(batch, states, self.columns)
@@ -74,7 +83,10 @@ class FrontEndPass(Pass):
         return [dict(zip(found, arrays, strict=True)) for arrays in zip(*columns, strict=True)], states
 
     def check(self, features: Arrays, state: Any) -> None:
-        self.frontend.check(features, state)
+        if note := self.frontend.check({name: features[name] for name in self.columns}, state):
+            features[NOTE] = np.frombuffer(
+                "; ".join(filter(None, [features[NOTE].tobytes().decode(), note])).encode(), np.uint8
+            )
 
 
 def _failure_key(row: Row, key: str) -> str:

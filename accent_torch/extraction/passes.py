@@ -28,6 +28,7 @@ class End(NamedTuple):
     key: str
     failure_key: str
     failure: Failure | None = None
+    extras: Arrays | None = None  # further columns
 
 
 class Output(NamedTuple):
@@ -136,10 +137,15 @@ class Pass(ABC):
         if row.parts and not failure:
             features = {column: np.concatenate([part[column] for part in row.parts]) for column in row.parts[0]}
             try:
+                features |= row.end.extras or {}
                 self.check(features, state)
             except ItemError as error:
                 failure = error.failure
-        self.store.record(self.rows[index].id, row.end.failure_key if failure else row.end.key, failure or features)
+        self.store.record(
+            self.rows[index].id,
+            row.end.failure_key if failure else row.end.key,
+            failure or (features and features | (row.end.extras or {})),
+        )
         self.results[index] = failure or row.end.key
         self.advance()
 

@@ -4,11 +4,13 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
-
-from accent_torch.data.manifest import Row, read_manifest, rows_from_paths
+from accent_torch.data.manifest import Row, parse_channel, read_manifest, rows_from_paths
 from accent_torch.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
 
 
 def usable_cores() -> int:
@@ -48,25 +50,52 @@ class Corpus(Resources):
         store: A feature store to use and add to. Without one, features last only as long as the command.
         tier: The TextGrid tier that holds the phones, for rows without a `tier` cell.
         mouth_only: The videos are already cropped to the mouth, so no face is looked for.
+        channel: For rows without a `channel` cell: 0, 1 and so on, or mix.
     """
 
     manifest: str | None = None
     store: str | None = None
     tier: str = ""
     mouth_only: bool = False
+    channel: int | str | None = None
 
     def read(self, media: Sequence[str] = ()) -> list[Row]:
         """The manifest's rows or, in its place, those of files and folders."""
         if bool(media) == bool(self.manifest):
             raise InputError("Give a manifest or media files, not both." if media else "Give --data.manifest FILE.")
         rows = read_manifest(Path(self.manifest)) if self.manifest else rows_from_paths(media)
-        if self.tier or self.mouth_only:
-            return [row._replace(tier=row.tier or self.tier, mouth_only=self.mouth_only) for row in rows]
-        return rows
+        try:
+            channel = parse_channel("" if self.channel is None else str(self.channel))
+        except ValueError:
+            raise InputError("--data.channel is 0, 1 and so on, or mix.") from None
+        if not (self.tier or self.mouth_only or channel is not None):
+            return rows
+        return [
+            row._replace(
+                tier=row.tier or self.tier,
+                mouth_only=self.mouth_only,
+                channel=channel if row.channel is None else row.channel,
+            )
+            for row in rows
+        ]
 
 
-def choose_device(accelerator: str | None = None) -> torch.device:
+def choose_device(accelerator: str | None = None) -> "torch.device":
     """A CUDA GPU if there is one, unless the CPU is asked for. Apple's GPUs lack the float64 that the solvers need."""
+    import torch  # `check` does without it
+
     if accelerator == "mps" or (accelerator in ("gpu", "cuda") and not torch.cuda.is_available()):
         raise InputError("There is no CUDA GPU that torch can use. Leave out --trainer.accelerator.")
     return torch.device("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def launched_ranks() -> int:
+    """The processes that a launcher has started. `sbatch` sets SLURM_NTASKS too, but only `srun` starts them."""
+    names = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", *["SLURM_NTASKS"] * started_by_srun()]
+    return next((int(value) for name in names if (value := os.environ.get(name, "")).isdecimal()), 1)
+
+
+def started_by_srun() -> bool:
+    step = os.environ.get("SLURM_STEP_ID") or os.environ.get("SLURM_STEPID") or ""
+    # The batch script and an interactive shell have step numbers near 2 ** 32.
+    return int(step) < 1 << 31 if step.isdecimal() else os.environ.get("SLURM_PROCID", "0") != "0"

@@ -1,6 +1,5 @@
 """Where a job keeps its features, and how it shares the work between ranks."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
@@ -9,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accent_torch.data.fingerprints import Fingerprint, same_content
+from accent_torch.data.given_phones import take_turns
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure
 from accent_torch.extraction.frontend_pass import FrontEndPass
@@ -16,7 +17,7 @@ from accent_torch.extraction.passes import Pass, Result, drive_directly
 from accent_torch.extraction.resources import Resources
 from accent_torch.frontends import FrontEnd
 from accent_torch.media.batches import MediaBatch
-from accent_torch.store.shards import Arrays, Store
+from accent_torch.store.shards import FINGERPRINT, NOTE, Arrays, Store
 
 Advance = Callable[[], None]
 _SKIPPED = Failure("not processed", "the trainer ended the pass early")
@@ -43,19 +44,28 @@ class Extracted(NamedTuple):
         """The key of each row that has not failed."""
         return {index: result for index, result in enumerate(self.results) if not isinstance(result, Failure)}
 
-    def contents(self) -> list[object]:
-        """For rows that have not failed, values that are equal where they hold the same stretch of the same sound.
+    def fingerprints(self) -> dict[int, Fingerprint]:
+        """Of each row that has not failed."""
+        keys = self.keys()
+        return dict(zip(keys, self.store.read(list(keys.values()), FINGERPRINT), strict=True))
+
+    def notes(self) -> dict[int, str]:
+        """What the decoders had to say about rows that have not failed."""
+        parts = [(part, index, key) for part in self.streams for index, key in part.keys().items()]
+        noted = (own for own in parts if NOTE in (slots := own[0].store.entries[own[2]]) and slots[NOTE].rows)
+        return {index: part.store.read([key], NOTE)[0].tobytes().decode() for part, index, key in noted}
+
+    def duplicates(self) -> Iterator[tuple[Row, Row]]:
+        """Each row that holds the same sound or pictures as an earlier one, with that one.
 
         Two speakers' tiers of one conversation differ, by their phones.
         """
-        spans = [(self.store.digests.of(row.locate(row.path)), row.start, row.end) for row in self.rows]
-        counts = Counter(spans)
-        return [
-            (span, self.store.read([key], "phone")[0].tobytes())
-            if counts[span] > 1 and "phone" in self.store.entries.get(key, ())
-            else span
-            for span, key in zip(spans, self.keys().values(), strict=True)
-        ]
+        for part in self.streams:
+            indices = list(fingerprints := part.fingerprints())
+            for pair in same_content(list(fingerprints.values())):
+                later, earlier = (part.rows[indices[at]] for at in pair)
+                if not take_turns(later, earlier):
+                    yield later, earlier
 
     def rows_with_failures(self) -> list[Row]:
         return [row._replace(failure=r) if isinstance(r, Failure) else row for row, r in self.outcomes()]
@@ -80,10 +90,11 @@ class Workspace:
     progress: Callable[[str, int], AbstractContextManager[Advance]] = _no_progress
     drive: Callable[[Pass, Iterator[MediaBatch]], None] = drive_directly
     precision: torch.dtype | None = None  # of the networks, if the user has chosen one
+    spare: Path | None = None  # takes what is new, if the store is read-only
     _stores: dict[str, Store] = field(default_factory=dict)
 
     def store(self, settings: Mapping[str, Any]) -> Store:
-        store = Store.create(self.root, settings)
+        store = Store.create(self.root, settings, self.spare)
         self._stores[store.folder.name] = store
         return store
 

@@ -1,5 +1,6 @@
-"""Timed labels from TextGrid, TIMIT, CTM, HTK, MLF and ESPS/xlabel files, each read in its own units."""
+"""Timed labels from TextGrid, MFA, TIMIT, CTM, HTK, MLF and ESPS/xlabel files, each read in its own units."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -9,9 +10,11 @@ from typing import NamedTuple
 
 from accent_torch.errors import InputError
 from accent_torch.formats.files import read_text
+from accent_torch.formats.tables import read_table
 from accent_torch.phonetics import phones
 
 TIMIT_RATE = 16_000
+_CHANNEL = ", channel "
 _PHONE_TIER = re.compile(r"phon(e|es|eme|emes|etic|s)?\b|\bmau\b|\bseg(ment)?s?\b", re.IGNORECASE)
 
 
@@ -24,33 +27,63 @@ class Interval(NamedTuple):
 Lines = list[tuple[int, list[str]]]
 
 
-def read_intervals(path: Path, tier: str = "", names: Sequence[str] = (), speaker: str = "") -> list[Interval]:
-    """The labels of one tier or utterance, as written, with times in seconds. The format is told from the content.
+def read_intervals(
+    path: Path, tier: str = "", names: Sequence[str] = (), speaker: str = "", channel: int | None = None
+) -> list[Interval]:
+    """The labels of one tier or utterance, as written, with times in seconds. The format is told from the content."""
+    return parts_of(path)[1][choose_part(path, tier, names, speaker, channel)]
 
-    `tier` chooses a TextGrid's tier, or an utterance of a CTM or MLF file. Without it, the utterance is the one with
-    one of the `names`, and the tier is the one named for phones (and for the `speaker`, if there are several).
+
+def choose_part(path: Path, tier: str, names: Sequence[str], speaker: str, channel: int | None) -> str:
+    """`tier` chooses a TextGrid's tier, or an utterance of a CTM or MLF file.
+
+    Without it, the utterance is the one with the first of the `names`, and the tier is the one named for phones (and
+    for the `speaker`, if there are several).
     """
-    status = path.stat()
-    kind, parts = parse_tiers(path, status.st_size, status.st_mtime_ns)
-    options = [tier] if tier else [name for name in names if name in parts][:1]
+    kind, parts = parts_of(path)
     if kind == "tier" and not tier:
         options = [name for name in parts if _PHONE_TIER.search(name.replace("_", " "))]
         own = [name for name in options if speaker and re.search(rf"\b{re.escape(speaker)}\b", name, re.IGNORECASE)]
         options = own or [name for name in options if any(label.strip() for *_, label in parts[name])] or options
-    if not kind or (not options and len(parts) == 1):
+    else:
+        wanted = [part for name in ([tier] if tier else names) for part in (f"{name}{_CHANNEL}{channel}", name)]
+        options = [name for name in wanted if name in parts][:1]
+        if not options and any(f"{name}{_CHANNEL}{number}" in parts for name in wanted for number in (0, 1)):
+            raise InputError(
+                f'{path}: it has this recording\'s channels apart. Give one of them in a "channel" column.'
+            )
+    if not kind or (not (options or tier) and len(parts) == 1):
         options = list(parts)
-    if len(options) != 1 or options[0] not in parts:
+    if len(options) != 1:
         problem = f'no {kind} is called "{tier}"' if tier else f"cannot tell which {kind} holds this row's phones"
         listed = ", ".join(f'"{name}"' for name in list(parts)[:20]) or "none with intervals"
         raise InputError(f'{path}: {problem}. It has: {listed}. Name one in a "tier" column or with --data.tier.')
-    return parts[options[0]]
+    return options[0]
+
+
+def has_one_choice(path: Path) -> bool:
+    """Whether every row gets the same phones from it. False can also mean that this quick look cannot tell."""
+    if path.suffix.lower() != ".textgrid":
+        return not parts_of(path)[0]
+    names = re.findall(r'"IntervalTier"[^"]*"([^"]*)', read_text(path))
+    return sum(bool(_PHONE_TIER.search(name.replace("_", " "))) for name in names) == 1
+
+
+def parts_of(path: Path) -> tuple[str, dict[str, list[Interval]]]:
+    """What the file's parts are ("tier", "utterance", or "" if it is all one), and each by its name."""
+    status = path.stat()
+    return _parse(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
 
 @lru_cache(maxsize=4)  # one file often serves many rows
-def parse_tiers(path: Path, size: int, modified: int) -> tuple[str, dict[str, list[Interval]]]:
+def _parse(path: Path, stamp: object) -> tuple[str, dict[str, list[Interval]]]:
     text = read_text(path)
     if "ooTextFile" in text[:200]:
         return "tier", _textgrid(path, text)
+    if re.match(r'\s*\{\s*"', text):
+        return "tier", _mfa_json(path, text)
+    if re.search(r"^\W*begin\W+end\W+label", text[:2000], re.IGNORECASE | re.MULTILINE):
+        return "tier", _mfa_csv(path)
     lines = [(number, line.split()) for number, line in enumerate(text.split("\n"), 1) if line.strip(" \t\x1a")]
     if not lines:
         raise InputError(f"{path}: the file is empty.")
@@ -71,7 +104,9 @@ def parse_tiers(path: Path, size: int, modified: int) -> tuple[str, dict[str, li
 
 
 def _number(field: str) -> float:
-    return float(field.replace(",", "."))
+    if not math.isfinite(number := float(field.replace(",", "."))):
+        raise ValueError(field)
+    return number
 
 
 def _each(
@@ -98,10 +133,38 @@ def _start_end(path: Path, lines: Lines, rate: float) -> list[Interval]:
 def _ctm(path: Path, lines: Lines) -> dict[str, list[Interval]]:
     shape = "recording, channel, start, duration, label"
     intervals = _each(path, lines, shape, lambda f: (_number(f[2]), _number(f[2]) + _number(f[3]), f[4]))
-    utterances: dict[str, list[Interval]] = {}
+    recordings: dict[str, dict[str, list[Interval]]] = {}
     for (_, fields), interval in zip(lines, intervals, strict=True):
-        utterances.setdefault(fields[0], []).append(interval)
+        recordings.setdefault(fields[0], {}).setdefault(fields[1].upper(), []).append(interval)
+    utterances = {}
+    for name, channels in recordings.items():
+        for channel, own in channels.items():  # A and B, or else numbers, which count from 1 unless there is a 0
+            number = int(channel[:9]) - ("0" not in channels) if channel.isdecimal() else ord(channel[0]) - ord("A")
+            utterances[name if len(channels) == 1 else f"{name}{_CHANNEL}{number}"] = own
     return utterances
+
+
+def _mfa_json(path: Path, text: str) -> dict[str, list[Interval]]:
+    try:
+        tiers = {
+            name: tier["entries"] for name, tier in json.loads(text)["tiers"].items() if tier.get("type") != "point"
+        }
+        return {
+            name: [Interval(_number(str(a)), _number(str(b)), str(label)) for a, b, label in own]
+            for name, own in tiers.items()
+        }
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise InputError(
+            f'{path}: not the JSON of the Montreal Forced Aligner, whose "tiers" have "entries".'
+        ) from None
+
+
+def _mfa_csv(path: Path) -> dict[str, list[Interval]]:
+    tiers: dict[str, Lines] = {}
+    for line, cells in read_table(path, "begin", ("begin", "end", "label", "type", "speaker")):
+        name = " - ".join(filter(None, [cells.get("speaker"), cells.get("type", "phones")]))
+        tiers.setdefault(name, []).append((line, [cells.get(column, "") for column in ("begin", "end", "label")]))
+    return {name: _start_end(path, lines, 1) for name, lines in tiers.items()}
 
 
 def _mlf(path: Path, lines: Lines) -> dict[str, list[Interval]]:

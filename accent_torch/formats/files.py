@@ -1,6 +1,7 @@
 """Reading users' text files, and writing files that are whole or absent."""
 
 import csv
+import json
 import os
 import re
 import uuid
@@ -63,9 +64,21 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def _as_text(cell: object) -> object:
+    if cell != cell:  # NaN
+        return None
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 
 def unescape(cell: str) -> str:
     """Undo the apostrophe that `write_csv` adds."""
     return cell[1:] if cell[:1] == "'" and _FORMULA.match(cell, 1) else cell
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether a file can be made in it or, if it does not exist yet, in the nearest folder above it that does."""
+    return os.access(next(place for place in (folder, *folder.absolute().parents) if place.exists()), os.W_OK)
+
+
+def as_json(value: object) -> str:
+    """What is not a number becomes null, since JSON has no NaN."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2, ensure_ascii=False) + "\n"

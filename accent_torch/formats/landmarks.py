@@ -1,6 +1,7 @@
 """Given face landmarks: OpenFace CSV, and `.pts` files with one frame each."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,22 +64,30 @@ def _pts(path: Path) -> NDArray[np.float32]:
 
 
 def _openface(path: Path) -> Landmarks:
-    rows: dict[float, NDArray[np.float32]] = {}
-    face, by_time, first = None, False, 1.0
+    frames: dict[float, dict[str, NDArray[np.float32]]] = {}
+    by_time, first = False, 1.0
     for line, cells in read_table(path, "x_0", {"frame", "timestamp", "face_id", "success", "x_68", *_COORDINATES}):
         if "x_68" in cells:
             raise InputError(f"{path}, line {line}: more than {POINTS} points; only that face scheme can be read.")
-        face = face or cells.get("face_id")
-        if cells.get("face_id") != face:  # follow the first person
-            continue
         try:
             by_time = "frame" not in cells
             key = float(cells["timestamp" if by_time else "frame"].replace(",", "."))
             first = min(first, key)
             if "x_0" in cells and cells.get("success", "1").casefold() not in ("0", "0.0", "0,0", "false"):
-                rows[key] = np.array([cells[name].replace(",", ".") for name in _COORDINATES], np.float32)
+                points = np.array([cells[name].replace(",", ".") for name in _COORDINATES], np.float32)
+                frames.setdefault(key, {})[cells.get("face_id", "")] = points
         except KeyError as error:
             raise InputError(f"{path}, line {line}: no value for {error}.") from None
         except ValueError as error:
             raise InputError(f"{path}, line {line}: {error}.") from None
-    return _landmarks(rows if by_time else {key - first: points for key, points in rows.items()}, by_time)
+    return _landmarks({key if by_time else key - first: points for key, points in _first_person(frames)}, by_time)
+
+
+def _first_person(frames: dict[float, dict[str, NDArray[np.float32]]]) -> Iterator[tuple[float, NDArray[np.float32]]]:
+    """OpenFace gives a face a new id when it has lost it. Only a face that was seen beside this one is someone else."""
+    followed, others = "", set[str]()
+    for key in sorted(frames):
+        if candidates := [face for face in frames[key] if face not in others]:
+            followed = followed if followed in candidates else candidates[0]
+            others |= frames[key].keys() - {followed}
+            yield key, frames[key][followed]

@@ -57,5 +57,6 @@ class FrontEnd(Configurable, ABC):
     ) -> tuple[Batch, Sequence[Any]]:
         """From each recording's next pieces and the state that earlier ones left (or None), to rows and new states."""
 
-    def check(self, features: Arrays, state: Any) -> None:
-        """Raise ItemError if a finished item's features are not fit to use."""
+    def check(self, features: Arrays, state: Any) -> str | None:
+        """Raise ItemError if a finished item's features are not fit to use. It may return a note on what they lack."""
+        return None

@@ -18,6 +18,7 @@ from accent_torch.networks.faces import MAX_FACES, Frames
 from accent_torch.networks.tracker import FaceTracker
 from accent_torch.ops.chunks import joined
 from accent_torch.ops.descriptors import DESCRIPTORS, ROI_SIZE
+from accent_torch.ops.likeness import Person, face_shading, strangers
 from accent_torch.ops.mouth_roi import MIN_FACE_PIXELS, MouthROI, is_blank, shrink
 from accent_torch.ops.precision import full_precision
 from accent_torch.ragged import Batch, Ragged
@@ -32,6 +33,7 @@ _TROUBLES = [
     ("no face", "if the video is already cropped to the mouth, pass --data.mouth_only true"),
     ("face too small", f"it needs {MIN_FACE_PIXELS} pixels from ear to ear"),
     ("mouth not in view", "it is at the edge of the picture, turned away or blank"),
+    ("another person", 'the video cuts to someone else; give the speaker\'s part as "start" and "end"'),
 ]
 
 
@@ -41,6 +43,7 @@ class ClipState(NamedTuple):
     memory: Tensor  # the tracker's
     roi: Tensor  # the last frame's, on the device
     time: float  # the last frame's, or NaN if its ROI is unusable
+    person: Person
     troubles: np.ndarray  # the frames with each of the troubles
 
 
@@ -114,8 +117,8 @@ class MouthFeatures(FrontEnd):
         first, luma, device = batch.pieces[0], batch["luma"].values, self.device
         clips = batch.by_recording("times")
         nobody = torch.full((1 + MAX_FACES, 4), torch.nan, device="cpu")
-        fresh = ClipState(nobody, self._here.new_zeros(ROI_SIZE, ROI_SIZE), np.nan, np.zeros(3))
-        memories, last_rois, last_times, troubles = zip(*(state or fresh for state in states), strict=True)
+        fresh = ClipState(nobody, self._here.new_zeros(ROI_SIZE, ROI_SIZE), np.nan, Person(), np.zeros(len(_TROUBLES)))
+        memories, last_rois, last_times, persons, troubles = zip(*(state or fresh for state in states), strict=True)
 
         if first.mouth_only:
             rois = joined(lambda part: shrink(part.float()), luma, size=64, row_bytes=5 * luma[0].numel())
@@ -128,8 +131,18 @@ class MouthFeatures(FrontEnd):
                 points = upload(batch.by_recording("points").values, device)
             rois, trouble = self.roi(luma, points)
 
-        # Which frames are kept is worked out on the host, after this one wait.
-        flags, starts = trouble.cpu().numpy(), clips.starts.numpy()
+        # Which frames are kept is worked out on the host, after waiting for the device.
+        flags, starts = np.pad(trouble.cpu().numpy(), ((0, 0), (0, 1))), clips.starts.numpy()
+        if first.points is None and not first.mouth_only:
+            columns_of_clips = (
+                face_shading(luma, points).cpu().numpy(),
+                ~flags.any(1),
+                batch.by_recording("cuts").values.numpy(),
+            )
+            others, persons = zip(
+                *map(strangers, *(np.split(part, starts[1:]) for part in columns_of_clips), persons), strict=True
+            )
+            flags[:, -1] = np.concatenate(others)
         usable, last = ~flags.any(1), starts + clips.sizes - 1
         times = np.where(usable, clips.values.numpy(), np.nan)
         previous_times, previous_rois = np.roll(times, 1), rois.roll(1, 0)
@@ -160,14 +173,16 @@ class MouthFeatures(FrontEnd):
             found["landmarks"] = only(usable, (points + centre) / scale[:, None] - centre)
 
         counts = troubles + np.add.reduceat(flags, starts, dtype=int)
-        kept = zip(memories, rois[upload(last, device)], times[last], counts, strict=True)
+        kept = zip(memories, rois[upload(last, device)], times[last], persons, counts, strict=True)
         return found, [ClipState(*state) for state in kept]
 
-    def check(self, features: Arrays, state: ClipState) -> None:
+    def check(self, features: Arrays, state: ClipState) -> str:
         troubles, usable = state.troubles.tolist(), len(features["frame_time"])
         frames, too_few = usable + int(sum(troubles)), len(features["time"]) < _MIN_DIFFERENCES
         if usable < _MIN_TRACKED * frames or (too_few and sum(troubles) > usable):
             reason, advice = _TROUBLES[troubles.index(max(troubles))]
             raise ItemError(reason, f"{usable} of {frames} frames are usable; {advice}")
         if too_few:
-            raise ItemError("too few frames", f"it needs {_MIN_DIFFERENCES + 1} successive frames that differ")
+            detail = f"{usable} at {self.frame_rate:g} a second, and it takes {_MIN_DIFFERENCES + 1} in a row"
+            raise ItemError("too few frames", detail)
+        return f"{troubles[-1]:.0f} of {frames} frames were left out, as another person's" * bool(troubles[-1])

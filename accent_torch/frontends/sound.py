@@ -3,9 +3,10 @@
 from abc import ABC
 from collections.abc import Collection
 
-from accent_torch.data.given_phones import alignment_names
+from accent_torch.data.given_phones import chosen_part
 from accent_torch.data.manifest import Row
-from accent_torch.errors import InputError
+from accent_torch.errors import InputError, ItemError
+from accent_torch.formats.alignments import has_one_choice
 from accent_torch.frontends.base import FrontEnd
 from accent_torch.store.digests import Digests
 
@@ -24,7 +25,11 @@ class SoundFrontEnd(FrontEnd, ABC):
         if not row.alignment:
             return row.aligned or None
         path = row.locate(row.alignment)
-        return digests.of(path), path.suffix.lower(), row.tier or [row.speaker, *alignment_names(row)]
+        content = digests.of(path), path.suffix.lower()
+        try:  # the row's names count only by the part that they choose
+            return content if not row.tier and has_one_choice(path) else (content, chosen_part(row))
+        except InputError as error:
+            raise ItemError("bad alignment", str(error)) from None
 
     def columns(self, needed: Collection[str]) -> list[str]:
         if missing := set(needed) - set(self.stored):

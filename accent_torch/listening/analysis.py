@@ -98,7 +98,10 @@ def effects(answers: Sequence[Answer], excerpts: Sequence[Prediction]) -> dict[s
     """For each level of each factor: its name, answers, share right, lead over the first level, mean strength, and
     the model's share right on the same segments."""
     model = {p.id: p.predicted == p.row.label for p in excerpts if p.predicted}
-    total, longest = max(a.position for a in answers) or 1, max(a.segment.seconds for a in answers) or 1
+    total, longest = (
+        max(max(a.position, a.test_length) for a in answers) or 1,
+        max(a.segment.seconds for a in answers) or 1,
+    )
     thirds = [f"{longest * n / 3:.1f} to {longest * (n + 1) / 3:.1f} s" for n in range(3)]
 
     def part(names: Sequence[str], fraction: float) -> tuple[int, str]:

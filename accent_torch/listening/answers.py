@@ -1,5 +1,6 @@
 """The key of a listening test, and the answers as they come back from listeners and their spreadsheets."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -37,6 +38,7 @@ class Answer(NamedTuple):
     position: int  # in this listener's own order, from 1
     accent: str
     strength: int
+    test_length: int = 0  # in segments
 
     @property
     def simulated(self) -> bool:
@@ -84,6 +86,12 @@ def _loosely(text: str) -> str | float:
     return unicodedata.normalize("NFC", " ".join(text.split())).casefold()
 
 
+def _listener(name: str) -> str | float:
+    """What makes two names the same. test.js has the same rule. Spreadsheets turn 01 into 1."""
+    name = unicodedata.normalize("NFC", " ".join(name.split())).lower().upper()
+    return float(name.replace(",", ".")) if re.fullmatch(r"[0-9]+([.,][0-9]+)?", name) else name
+
+
 def _answer(cells: dict[str, str], key: dict[str, Segment], labels: Sequence[str]) -> Answer:
     _filled(cells, (column for column in _ANSWER_COLUMNS if column != "language"))
     if (segment := key.get(cells["segment"].casefold())) is None:
@@ -95,7 +103,9 @@ def _answer(cells: dict[str, str], key: dict[str, Segment], labels: Sequence[str
     if (strength := _number(cells, "strength")) not in range(1, len(STRENGTHS) + 1):
         raise ValueError(f'the strength "{cells["strength"]}" is not a whole number from 1 to {len(STRENGTHS)}.')
     language = " ".join(cells.get("language", "not given").casefold().split())
-    return Answer(cells["listener"], language, segment, round(_number(cells, "position")), accents[0], round(strength))
+    return Answer(
+        cells["listener"], language, segment, round(_number(cells, "position")), accents[0], round(strength), len(key)
+    )
 
 
 def read_answers(source: Path, key_path: Path) -> list[Answer]:
@@ -115,7 +125,7 @@ def read_answers(source: Path, key_path: Path) -> list[Answer]:
                 answer = _answer(cells, key, labels)
             except ValueError as error:
                 raise InputError(f"{file}, line {line}: {error}") from None
-            listener = _loosely(answer.listener)
+            listener = _listener(answer.listener)
             answer = answer._replace(listener=names.setdefault(listener, answer.listener))
             first, place = answers.setdefault((listener, answer.segment.id), (answer, f"{file}, line {line}"))
             if first != answer:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import av
@@ -9,40 +10,54 @@ import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
-from accent_torch.data.manifest import Row
+from accent_torch.data.fingerprints import Peaks
+from accent_torch.data.manifest import MIX, Row
 from accent_torch.errors import ItemError
-from accent_torch.media.containers import open_media, timed_frames
+from accent_torch.media.channels import Mixer
+from accent_torch.media.containers import chosen_track, open_media, timed_frames
 
 Samples = NDArray[np.float32]
 SILENCE = 1e-4  # a peak of three steps in 16 bits
 _BLOCK = 1 << 15
 
 
-def audio_stream(container: InputContainer) -> av.AudioStream:
-    if not container.streams.audio:
-        raise ItemError("no audio track")
-    return container.streams.audio[0]
-
-
-def read_audio(path: Path, rate: int, start: float = 0.0, end: float | None = None) -> Iterator[Samples]:
+def read_audio(
+    path: Path,
+    rate: int,
+    start: float = 0.0,
+    end: float | None = None,
+    track: int | None = None,
+    channel: int | None = None,
+) -> Iterator[Samples]:
     """Blocks that join up to the span's samples. Where the track starts late or skips, they hold zeros."""
-    position, stop = round(start * rate), math.inf if end is None else round(end * rate)
+    position, stop, mixer = round(start * rate), math.inf if end is None else round(end * rate), Mixer(channel, rate)
     with open_media(path) as container:
-        for first, block in _resampled(container, rate, start, math.inf if end is None else end + 0.1):
-            if not np.isfinite(block).all():
-                raise ItemError("damaged file", "some samples are not numbers")
+        stream = chosen_track(container, "audio", track)
+        for first, channels in _resampled(container, stream, rate, start, math.inf if end is None else end + 0.1):
+            block = mixer(channels[:, max(0, position - first) : int(max(0, min(stop - first, channels.shape[1])))])
+            _check_samples(block)
             while position < min(first, stop):
                 count = int(min(first, stop, position + _BLOCK)) - position
                 yield np.zeros(count, np.float32)
                 position += count
-            block = block[position - first : int(max(0, min(stop - first, len(block))))]
             if len(block):
                 yield block
                 position += len(block)
+    mixer.check()
 
 
-def _resampled(container: InputContainer, rate: int, start: float, end: float) -> Iterator[tuple[int, Samples]]:
-    """Blocks with the index of their first sample. A jump in time or a change of format starts a new resampler."""
+def _check_samples(block: Samples) -> None:
+    """Floats may be on the scale of integers, but not a few of them alone."""
+    if not (peak := np.abs(block).max(initial=0)) < 1 << 33:
+        raise ItemError("damaged file", "some samples are not numbers, or far beyond full scale")
+    if peak > 100 and (np.abs(block) > peak / 100).sum() < min(100, len(block) / 100):
+        raise ItemError("damaged file", f"a few samples are {peak:.2g} times full scale")
+
+
+def _resampled(
+    container: InputContainer, stream: av.AudioStream, rate: int, start: float, end: float
+) -> Iterator[tuple[int, Samples]]:
+    """(channel, sample) blocks with their first sample's index. A jump or a new format starts a new resampler."""
     resampler, shape, position, expected = None, None, 0, 0.0
     waiting = av.AudioFifo()  # a call of the resampler costs more than its work on one small frame
 
@@ -55,10 +70,10 @@ def _resampled(container: InputContainer, rate: int, start: float, end: float) -
         if resampler and to_the_end:
             blocks += resampler.resample(None)
         for block in blocks:
-            yield position, block.to_ndarray().mean(0, dtype=np.float32)
+            yield position, block.to_ndarray().astype(np.float32, copy=False)
             position += block.samples
 
-    for seconds, frame in timed_frames(container, audio_stream(container), start):
+    for seconds, frame in timed_frames(container, stream, start):
         if seconds > end:
             break
         if shape != (now := (frame.sample_rate, frame.format.name, frame.layout.name)) or seconds > expected + 0.05:
@@ -80,50 +95,71 @@ class AudioSpan:
         """The recording's own sample rate must reach `high_hz`."""
         path = row.locate(row.path)
         with open_media(path) as container:
-            codec = audio_stream(container).codec_context
+            codec = chosen_track(container, "audio", row.track).codec_context
             self.own_rate = codec.sample_rate if codec else 0
             self.declared_seconds = (container.duration or 0) / av.time_base
         if 0 < self.own_rate < 2 * high_hz:
             raise ItemError(
                 "sample rate too low", f"{self.own_rate} Hz does not reach the {high_hz:g} Hz that is analysed"
             )
-        self._start, self._rate, self._blocks = row.start, rate, read_audio(path, rate, row.start, row.end)
-        self._held, self._reached = np.zeros(0, np.float32), 0
+        self._start, self._rate, self.peaks = row.start, rate, Peaks(rate)
+        self._blocks = self._noted(read_audio(path, rate, row.start, row.end, row.track, row.channel))
+        self._held, self.reached = np.zeros(0, np.float32), 0
         self._peak: float | None = None
+
+    def _noted(self, blocks: Iterator[Samples]) -> Iterator[Samples]:
+        for block in blocks:
+            self.peaks.add(block)
+            yield block
 
     def cut(self, first: int, stop: int) -> Samples:
         """These samples of the span, or as many of them as it has."""
         parts = [self._held]
-        while self._reached < stop and (block := next(self._blocks, None)) is not None:
-            parts = [*parts, block] if self._reached > first else [block]
-            self._reached += len(block)
+        while self.reached < stop and (block := next(self._blocks, None)) is not None:
+            parts = [*parts, block] if self.reached > first else [block]
+            self.reached += len(block)
         held = np.concatenate(parts)
-        self._held = held[len(held) - max(self._reached - first, 0) :]
+        self._held = held[len(held) - max(self.reached - first, 0) :]
         if len(samples := self._held[: stop - first]):
             self._peak = max(self._peak or 0, float(np.ptp(samples)) / 2)
         return samples
 
     def finish(self) -> float:
         """The time at which the audio ends. Raises ItemError if there was none, or if what was cut is silent."""
-        self._reached += sum(map(len, self._blocks))
-        if self._reached < self._rate // 50:
+        self.reached += sum(map(len, self._blocks))
+        if self.reached < self._rate // 50:
             raise ItemError("no audio", "the span lies outside the recording" if self._start else "")
         if self._peak is not None and self._peak < SILENCE:
             raise ItemError("silent audio")
-        return self._start + self._reached / self._rate
+        return self._start + self.reached / self._rate
 
 
-def speech_span(path: Path, start: float, end: float | None, margin: float = 0.2) -> tuple[float, float | None]:
+def audible_track(container: InputContainer, track: int | None) -> av.AudioStream | None:
+    """For those that can do without sound."""
+    with suppress(ItemError):
+        if (stream := chosen_track(container, "audio", track)).codec_context:
+            return stream
+    return None
+
+
+def speech_span(
+    path: Path,
+    start: float,
+    end: float | None,
+    margin: float = 0.2,
+    track: int | None = None,
+    channel: int | None = None,
+) -> tuple[float, float | None]:
     """The span without its leading and trailing silence. With no audio, or nothing louder than the rest, all of it.
 
     This runs in the decoder because it decides which video frames are worth decoding.
     """
     with open_media(path) as container:
-        if not container.streams.audio or container.streams.audio[0].codec_context is None:
+        if audible_track(container, track) is None:
             return start, end
     rate, hop = 8000, 80
     rest, powers = np.zeros(0, np.float32), []
-    for block in read_audio(path, rate, start, end):
+    for block in read_audio(path, rate, start, end, track, MIX if channel is None else channel):
         whole, rest = np.split(joined := np.concatenate([rest, block]), [len(joined) // hop * hop])
         powers.append(whole.reshape(-1, hop).var(1))
     power = np.concatenate([np.zeros(0), *powers])

@@ -1,5 +1,6 @@
 """Opening a local media file, and decoding one of its streams on the file's own clock."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,8 +8,9 @@ from typing import Any
 
 import av
 from av.container import InputContainer
+from av.stream import Disposition
 
-from accent_torch.errors import ItemError
+from accent_torch.errors import ItemError, PartlyRead
 from accent_torch.formats.truncation import is_truncated
 
 MAX_SECONDS = 24 * 3600
@@ -39,9 +41,29 @@ def open_media(path: Path) -> Iterator[InputContainer]:
         raise ItemError("damaged file", f"{path} cannot be decoded ({error.strerror})") from None
 
 
-def video_stream(container: InputContainer) -> av.VideoStream | None:
-    """The first video stream that is not cover art."""
-    return next((s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic), None)
+def tracks(container: InputContainer, kind: str) -> list[Any]:
+    """The "audio" or "video" streams, without cover art."""
+    return [s for s in container.streams if s.type == kind and not s.disposition & Disposition.attached_pic]
+
+
+def chosen_track(container: InputContainer, kind: str, number: int | None = None) -> Any:
+    """The only one of its kind, or else the one with this number, or else the one that the file calls its default."""
+    if not (found := tracks(container, kind)):
+        raise ItemError(f"no {kind} track")
+    if len(found) > 1:
+        found, count = (
+            [
+                s
+                for n, s in enumerate(found)
+                if (s.disposition & Disposition.default if number is None else n == number)
+            ],
+            len(found),
+        )
+        if len(found) != 1:
+            raise ItemError(
+                "unclear track", f'it has {count} {kind} tracks; choose from 0 to {count - 1} in a "track" column'
+            )
+    return found[0]
 
 
 def start_seconds(container: InputContainer) -> float:
@@ -54,19 +76,25 @@ def timed_frames(container: InputContainer, stream: Any, start: float = 0.0) -> 
     if stream.codec_context is None:
         raise ItemError("unknown codec", f"no decoder for the {stream.type} track")
     # Sound alone starts with its first sample, whatever the encoder's delay does to the timestamps.
-    origin = start_seconds(container) if video_stream(container) else None
-    expected, bad_packets = 0.0, 0
+    origin = start_seconds(container) if tracks(container, "video") else None
+    expected, bad_packets, damaged_tail = 0.0, 0, False
     seek_to = start - 1 if start > _SEEK_BEYOND_SECONDS else None
     back_off, first = 4.0, True
     packets = container.demux(stream)
-    while (packet := next(packets, None)) is not None:
+    while True:
         try:
+            if (packet := next(packets, None)) is None:
+                break
             frames = packet.decode()
-        except av.InvalidDataError:
-            bad_packets += 1
-            if bad_packets > (3 if is_audio else 0) and not first:  # tags in the midst of MP3 frames are common
+        except av.FFmpegError as error:
+            if first and not isinstance(error, av.InvalidDataError):
                 raise
+            bad_packets, damaged_tail = bad_packets + (not first), not first
             continue
+        if frames and packet.size:
+            if bad_packets > (3 if is_audio else 0):  # tags in the midst of MP3 frames are common
+                raise ItemError("damaged file", f"the {stream.type} cannot be decoded near {expected:.1f} s")
+            damaged_tail = False
         for frame in frames:
             seconds = frame.time
             if origin is None:
@@ -88,3 +116,7 @@ def timed_frames(container: InputContainer, stream: Any, start: float = 0.0) -> 
     declared = float((stream.duration or 0) * stream.time_base)
     if container.format.name == "flac" and not first and expected < declared - 0.01:  # FLAC declares samples, not bytes
         raise ItemError("truncated file", f"{expected:.1f} s of the {declared:.1f} s that its header gives")
+    if damaged_tail:
+        warnings.warn(
+            f"the {stream.type} is damaged after {expected:.1f} s, and only that much was used", PartlyRead, 1
+        )

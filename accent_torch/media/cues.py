@@ -11,9 +11,9 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
-from accent_torch.data.manifest import Row
-from accent_torch.media.audio import SILENCE, Samples, read_audio
-from accent_torch.media.containers import open_media, video_stream
+from accent_torch.data.manifest import MIX, Row
+from accent_torch.media.audio import SILENCE, Samples, audible_track, read_audio
+from accent_torch.media.containers import open_media, tracks
 from accent_torch.media.pieces import Piece
 
 _RATE, _WINDOW = 16_000, 1024
@@ -46,17 +46,22 @@ def span_seconds(row: Row) -> float:
 
 
 def samples_of(row: Row, rate: int, start: float, end: float) -> Samples:
-    return np.concatenate([np.zeros(0, np.float32), *read_audio(row.locate(row.path), rate, start, end)])
+    return np.concatenate(
+        [
+            np.zeros(0, np.float32),
+            *read_audio(row.locate(row.path), rate, start, end, row.track, MIX if row.channel is None else row.channel),
+        ]
+    )
 
 
 def read_cues(row: Row) -> Iterator[Cues]:
     with open_media(row.locate(row.path)) as container:
         properties, audible = [f"container {container.format.name}"], False
-        if container.streams.audio and (sound := container.streams.audio[0].codec_context):
+        if (track := audible_track(container, row.track)) and (sound := track.codec_context):
             octave = round(math.log2(sound.bit_rate / 1000)) if sound.bit_rate else None
             properties += [f"audio {sound.name}", f"{sound.sample_rate} Hz", sound.layout.name, f"bit rate {octave}"]
             audible = True
-        if (video := video_stream(container)) and (picture := video.codec_context):
+        if (video := next(iter(tracks(container, "video")), None)) and (picture := video.codec_context):
             rate = round(float(video.guessed_rate or 0))
             properties += [f"video {picture.name}", f"{picture.width}x{picture.height}", f"{rate} frames/s"]
     pauses = _pauses(row) if audible else None

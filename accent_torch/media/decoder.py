@@ -9,14 +9,24 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple, cast
 
+from accent_torch.data.fingerprints import Fingerprint
 from accent_torch.data.manifest import Row
-from accent_torch.errors import Failure, ItemError
+from accent_torch.errors import Failure, ItemError, PartlyRead
 
-Reader = Callable[[Row], Iterator[Any]]
+Reader = Callable[[Row], Iterator[Any]]  # it yields pieces, and may return their fingerprint
+
+
+class Reading(NamedTuple):
+    """What is known once a row has been read to its end."""
+
+    fingerprint: Fingerprint | None = None
+    note: str = ""
 
 
 class Decoder:
@@ -25,15 +35,25 @@ class Decoder:
     def __init__(self, reader: Reader, timeout_seconds: float) -> None:
         self.reader, self.timeout_seconds = reader, timeout_seconds
         self._process: subprocess.Popen[bytes] | None = None
+        self._interrupted = False
 
-    def read(self, row: Row) -> Iterator[Any]:
-        """Yield the reader's pieces, or raise its ItemError."""
+    def read(self, row: Row) -> Generator[Any, None, Reading]:
+        """Yield the reader's pieces, or raise its ItemError. A crash may not be the file's fault, so it tries twice."""
+        sent = [0]
+        try:
+            return (yield from self._read(row, sent))
+        except ItemError as error:
+            if error.failure.reason != "decoder crashed" or self._interrupted:
+                raise
+        return (yield from self._read(row, sent))
+
+    def _read(self, row: Row, sent: list[int]) -> Generator[Any, None, Reading]:
         process = self._process = self._process or _start()
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
             process.stdin.write(pickle.dumps((self.reader, row)))
             process.stdin.flush()
-        while True:
+        for number in count():
             watchdog = threading.Timer(self.timeout_seconds, process.kill)
             watchdog.daemon = True
             watchdog.start()
@@ -47,14 +67,18 @@ class Decoder:
                 raise ItemError("decoder crashed", f"exit status {process.returncode}") from None
             finally:
                 watchdog.cancel()
-            if message is None:
-                return
+            if isinstance(message, Reading):
+                break
             if isinstance(message, Failure):
                 raise ItemError(message.reason, message.detail)
-            yield message
+            if number == sent[0]:
+                sent[0] += 1
+                yield message
+        return message
 
     def interrupt(self) -> None:
         """Make a `read` in another thread return."""
+        self._interrupted = True
         if process := self._process:
             process.kill()
 
@@ -98,9 +122,15 @@ def serve() -> None:
 
 def _messages(reader: Reader, row: Row) -> Iterator[Any]:
     try:
-        yield from reader(row)
-        yield None
+        with warnings.catch_warnings(record=True, action="always", category=PartlyRead) as caught:
+            fingerprint = yield from cast(Any, reader(row))
+        notes = dict.fromkeys(str(warning.message) for warning in caught or () if warning.category is PartlyRead)
+        yield Reading(fingerprint, "; ".join(notes))
     except ItemError as error:
         yield error.failure
+    except MemoryError:
+        yield Failure("out of memory", "the decoder had no room")
+    except OSError as error:
+        yield Failure("read error", str(error))
     except Exception as error:
         yield Failure("unreadable file", f"{type(error).__name__}: {error}")

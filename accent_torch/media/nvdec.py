@@ -5,7 +5,7 @@ It is used only on request: it has been tested against an imitation of PyNvVideo
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
@@ -24,7 +24,7 @@ from torch import Tensor, cuda
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError, ItemError
 from accent_torch.media.containers import open_media, start_seconds
-from accent_torch.media.decoder import Decoder, Reader
+from accent_torch.media.decoder import Decoder, Reader, Reading
 from accent_torch.media.video import FrameSource, Upright, VideoReader
 from accent_torch.transfer import has_streams
 
@@ -62,19 +62,18 @@ class GPUDecoder(Decoder):
         super().__init__(reader, timeout_seconds)
         self.on_device = replace(reader, source=partial(_DeviceFrames, _Engine(library, device)), stack=torch.stack)
 
-    def read(self, row: Row) -> Iterator[Any]:
+    def read(self, row: Row) -> Generator[Any, None, Reading]:
         started = False
         try:
-            for piece in self.on_device(row):
-                started = True
-                yield piece
-            return
+            first, started = next(pieces := self.on_device(row)), True
+            yield first
+            return Reading((yield from pieces))
         except Exception as error:
             if started:
                 raise ItemError("GPU decoder failed", f"{error}; retry without {THREADS_VARIABLE}") from None
             if not isinstance(error, _Unsuitable | ItemError):
                 warnings.warn(f"The GPU's decoder leaves files to the cores: {error}", stacklevel=1)
-        yield from super().read(row)
+        return (yield from super().read(row))
 
 
 class _Engine:
@@ -134,6 +133,8 @@ class _DeviceFrames(FrameSource):
         """Each frame's time, on the clock that the decoder processes use."""
         codec = self.stream.codec_context
         if codec is None or codec.name not in ("h264", "hevc") or start > _LATEST_START_SECONDS:
+            raise _Unsuitable
+        if len(self.container.streams.video) > 1:  # its own demuxer would choose among them
             raise _Unsuitable
         _, first = next(super().frames(0))
         upright = Upright(first, float(self.stream.sample_aspect_ratio or 1))

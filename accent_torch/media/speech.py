@@ -1,16 +1,18 @@
 """Aligned speech, cut into pieces of bounded length that hold whole segments."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from accent_torch.data.fingerprints import Fingerprint, Peaks
 from accent_torch.data.given_phones import given_phones
 from accent_torch.data.manifest import Row
 from accent_torch.errors import ItemError
 from accent_torch.formats.alignments import TIMIT_RATE, Interval
+from accent_torch.media.alignment_fit import fits
 from accent_torch.media.audio import AudioSpan, Samples
 from accent_torch.media.pieces import Piece
 from accent_torch.phonetics import phones
@@ -39,7 +41,7 @@ class SpeechReader:
     margin_seconds: float  # audio kept on either side of a piece's segments
     piece_seconds: float = 60.0
 
-    def __call__(self, row: Row) -> Iterator[SpeechPiece]:
+    def __call__(self, row: Row) -> Generator[SpeechPiece, None, Fingerprint]:
         rate, audio = self.sample_rate, AudioSpan(row, self.sample_rate, self.high_hz)
         given = SpanPhones(row, audio)
         times, codes, spoken = given.spoken()
@@ -52,7 +54,15 @@ class SpeechReader:
             samples = audio.cut(first, math.ceil((times[part[-1], 1] - row.start + self.margin_seconds) * rate))
             if len(samples):
                 yield SpeechPiece(samples, row.start + first / rate, times[part], codes[part], contexts[part])
-        given.check(audio.finish())
+        return finish(audio, given)
+
+
+def finish(audio: AudioSpan, given: "SpanPhones | None") -> Fingerprint:
+    """Read to the end. Raises ItemError if there is no sound, or if the phones are not those of this sound."""
+    heard_until = audio.finish()
+    if given:
+        given.check(heard_until, audio.peaks)
+    return audio.peaks.fingerprint()
 
 
 class SpanPhones:
@@ -63,7 +73,7 @@ class SpanPhones:
             whole = [Interval(start, end, phones.decode(code)) for start, end, code in row.phones]
         else:
             whole = given_phones(row, audio.own_rate or TIMIT_RATE, audio.declared_seconds)
-        end = row.end or math.inf
+        end, self._row = row.end or math.inf, row
         self.intervals = [i for i in whole if i.start >= row.start - 1e-4 and i.end <= end + 1e-4]
         self._until = min(whole[-1].end if whole else 0, end)
 
@@ -77,6 +87,8 @@ class SpanPhones:
         codes = np.array([phones.encode(interval.label) for interval in self.intervals], np.int64)
         return times[spoken], codes[spoken], spoken
 
-    def check(self, heard_until: float) -> None:
+    def check(self, heard_until: float, peaks: Peaks) -> None:
         if heard_until < self._until - _OVERRUN_SECONDS:
             raise ItemError("alignment longer than audio", f"{self._until:.2f} s against {heard_until:.2f} s")
+        if self._row.alignment and not fits(self.intervals, self._row.start, peaks.heights()):
+            raise ItemError("alignment does not fit", "the sound is not loud and quiet where its phones say")

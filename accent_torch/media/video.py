@@ -1,7 +1,7 @@
 """Video frames chosen by timestamp, upright, as 8-bit limited-range YUV planes with square pixels."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,15 +13,18 @@ from av.container import InputContainer
 from av.video.reformatter import ColorRange, VideoReformatter
 from numpy.typing import NDArray
 
+from accent_torch.data.fingerprints import Fingerprint, picture_fingerprint, picture_token
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError, ItemError
 from accent_torch.formats.landmarks import read_landmarks
 from accent_torch.media.audio import speech_span
-from accent_torch.media.containers import MAX_PIXELS, open_media, timed_frames, video_stream
+from accent_torch.media.containers import MAX_PIXELS, chosen_track, open_media, timed_frames
 from accent_torch.media.pieces import Piece
 
 KEY_INTERVAL = 8  # the tracker searches every eighth frame, so every piece but the last is a multiple of it
 MAX_SIDE = 1920  # larger pictures are scaled down to this
+_REPEAT_LEVELS = 2  # how much encoding one picture twice changes a pixel
+_CUT_LEVELS = 2.5
 Plane = NDArray[np.uint8]
 
 
@@ -30,6 +33,8 @@ class Frame(NamedTuple):
     seconds: float
     planes: list[Plane]
     scale: tuple[float, float]  # from pixels of the upright picture, as stored, to those of `planes`
+    token: int  # of its fingerprint
+    cut: bool  # it differs from the one before far more than that did from its own
 
 
 @dataclass
@@ -40,6 +45,7 @@ class VideoPiece(Piece):
     points: NDArray[np.float32] | None  # (frame, 68, 2), if given
     scale: tuple[float, float]
     mouth_only: bool
+    cuts: NDArray[np.bool_]
 
     uploaded = ("luma", "chroma")
 
@@ -83,18 +89,24 @@ class VideoReader:
     source: Source = FrameSource
     stack: Callable[[list[Any]], Any] = np.stack
 
-    def __call__(self, row: Row) -> Iterator[VideoPiece]:
+    def __call__(self, row: Row) -> Generator[VideoPiece, None, Fingerprint]:
         path = row.locate(row.path)
         try:
             landmarks = read_landmarks(row.locate(row.landmarks)) if row.landmarks and not row.mouth_only else None
         except InputError as error:
             raise ItemError("bad landmarks", str(error)) from None
-        start, end = speech_span(path, row.start, row.end) if self.trim_silence else (row.start, row.end)
+        start, end = (
+            speech_span(path, row.start, row.end, track=row.track, channel=row.channel)
+            if self.trim_silence
+            else (row.start, row.end)
+        )
         numbered = landmarks is not None and not landmarks.by_time
-        frames = read_frames(path, self.frame_rate, start, end, numbered, self.source)
+        frames = read_frames(path, self.frame_rate, start, end, numbered, self.source, row.track)
+        tokens: list[int] = []
         for first in frames:
             count = KEY_INTERVAL * min(16, max(1, self.piece_bytes // (KEY_INTERVAL * first.planes[0].nbytes * 3 // 2)))
             piece = [first, *islice(frames, count - 1)]
+            tokens += [frame.token for frame in piece]
             luma = self.stack([frame.planes[0] for frame in piece])
             chroma = luma[:, None, :0, :0]
             if landmarks is None and not row.mouth_only:
@@ -104,24 +116,30 @@ class VideoReader:
             if landmarks is not None:
                 given = np.stack([landmarks.at(frame.number, frame.seconds) for frame in piece])
                 points = ((given + 0.5) * first.scale - 0.5).astype(np.float32)
-            yield VideoPiece(
-                luma, chroma, np.array([frame.seconds for frame in piece]), points, first.scale, row.mouth_only
-            )
+            times, cuts = np.array([frame.seconds for frame in piece]), np.array([frame.cut for frame in piece])
+            yield VideoPiece(luma, chroma, times, points, first.scale, row.mouth_only, cuts)
+        return picture_fingerprint(tokens)
 
 
 def read_frames(
-    path: Path, rate: float, start: float, end: float | None, numbered: bool = False, source: Source = FrameSource
+    path: Path,
+    rate: float,
+    start: float,
+    end: float | None,
+    numbered: bool = False,
+    source: Source = FrameSource,
+    track: int | None = None,
 ) -> Iterator[Frame]:
     """At most `rate` frames a second, none repeating the one before. `numbered` counts frames, so it cannot seek."""
     with open_media(path) as container:
-        if (stream := video_stream(container)) is None:
-            raise ItemError("no video track")
+        stream = chosen_track(container, "video", track)
         if (codec := stream.codec_context) is not None:
             if codec.width * codec.height > MAX_PIXELS:
                 raise ItemError("frame too large", f"{codec.width}x{codec.height}; the limit is 8192x8192")
             codec.options = {"max_pixels": str(MAX_PIXELS)}
             codec.thread_count = 1  # there is a decoder process for each core
         decoded, anchor, last_tick, last_picture = source(path, container, stream), None, -1, None
+        last_change = 0.0
         for number, (seconds, frame) in enumerate(decoded.frames(0 if numbered else start)):
             if end is not None and seconds >= end - 1e-6:
                 break
@@ -133,16 +151,18 @@ def read_frames(
                 continue
             planes, scale = decoded.planes(frame)
             picture = decoded.thumbnail(frame, planes[0])
-            if last_picture is None or not _repeats(picture, last_picture):
-                last_tick, last_picture = tick, picture
-                yield Frame(number, seconds, planes, scale)
+            change = np.abs(picture - (picture if last_picture is None else last_picture))
+            if last_picture is None or change.max() > _REPEAT_LEVELS:
+                mean = float(change.mean())
+                last_tick, last_picture, cut, last_change = (
+                    tick,
+                    picture,
+                    mean > max(3 * last_change, _CUT_LEVELS),
+                    mean,
+                )
+                yield Frame(number, seconds, planes, scale, picture_token(picture[::2, ::2]), cut)
         if anchor is None:
             raise ItemError("no frames", "the span lies outside the video" if start else "")
-
-
-def _repeats(picture: NDArray[np.int16], previous: NDArray[np.int16]) -> bool:
-    """Whether a frame is the previous one again, allowing for the little that encoding it twice changes."""
-    return bool(np.abs(picture - previous).max() <= 2)
 
 
 def _full_range(frame: av.VideoFrame) -> bool:

@@ -1,15 +1,16 @@
 """Whole recordings as pieces of bounded length, for front ends that need no alignment."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from accent_torch.data.fingerprints import Fingerprint
 from accent_torch.data.manifest import Row
 from accent_torch.media.audio import AudioSpan, Samples
 from accent_torch.media.pieces import Piece
-from accent_torch.media.speech import SpanPhones
+from accent_torch.media.speech import SpanPhones, finish
 from accent_torch.phonetics import phones
 
 MARGIN_FRAMES = 2
@@ -35,7 +36,7 @@ class FramesReader:
     sample_rate: int
     high_hz: float
 
-    def __call__(self, row: Row) -> Iterator[FramesPiece]:
+    def __call__(self, row: Row) -> Generator[FramesPiece, None, Fingerprint]:
         hop, audio = self.sample_rate // 100, AudioSpan(row, self.sample_rate, self.high_hz)
         given = SpanPhones(row, audio) if row.has_phones else None
         spoken = [interval for interval in (given.intervals if given else ()) if interval.label != phones.PAUSE]
@@ -49,9 +50,7 @@ class FramesReader:
                 break
             yield FramesPiece(samples, skip, count, codes, bounds)
             codes, bounds, done = codes[:0], bounds[:0], done + count
-        heard_until = audio.finish()
-        if given:
-            given.check(heard_until)
+        return finish(audio, given)
 
 
 def _excerpts(audio: AudioSpan, usual_seconds: float, longest_seconds: float) -> Iterator[tuple[int, Samples]]:
@@ -111,7 +110,7 @@ class WindowReader:
     high_hz: float
     with_phones: bool
 
-    def __call__(self, row: Row) -> Iterator[Window]:
+    def __call__(self, row: Row) -> Generator[Window, None, Fingerprint]:
         audio = AudioSpan(row, _RATE, self.high_hz)
         given = SpanPhones(row, audio) if self.with_phones else None
         times, codes = given.spoken()[:2] if given else (np.zeros((0, 2)), np.zeros(0, np.int64))
@@ -124,6 +123,4 @@ class WindowReader:
             offset, seconds = row.start + first / _RATE, len(samples) / _RATE
             edges = offset + np.linspace(0, seconds, max(1, round(seconds / 2)) + 1)
             yield Window(samples, offset, swing, np.stack([edges[:-1], edges[1:]], 1), times[own], codes[own])
-        heard_until = audio.finish()
-        if given:
-            given.check(heard_until)
+        return finish(audio, given)

@@ -1,6 +1,7 @@
 """Checkpoints hold tensors and plain values only, so opening one never runs code from it."""
 
 import io
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from accent_torch.heads import Head
 from accent_torch.model.classifier import Classifier, Model
 from accent_torch.model.fusion import Fusion
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _PREFIXES = ("", "lips_")  # of each stream's keys
 
 
@@ -53,8 +54,8 @@ def _model(checkpoint: dict[str, Any]) -> Model:
     return model
 
 
-def _from_format_1(state: dict[str, Tensor], blank: dict[str, Tensor]) -> dict[str, Tensor]:
-    """It has no calibration and no tunable buffers, which stay empty, and every phone's vote counts the same."""
+def _migrated(state: dict[str, Tensor], blank: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What an earlier format lacks stays empty: fingerprints and, in format 1, calibration. There, votes are equal."""
     votes = {"head.votes": torch.ones(len(state["head.routes"]))} if "head.routes" in state else {}
     return {name: tensor for name, tensor in blank.items() if not tensor.numel()} | votes | state
 
@@ -63,6 +64,9 @@ def _load(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path}: no such file. `accent-torch fit --out DIR` writes DIR/model.ckpt.")
     try:
+        with zipfile.ZipFile(path) as archive:  # torch writes a checksum for each record, and does not read it
+            if archive.testzip() or any(record.external_attr & 0x10 for record in archive.infolist()):
+                raise zipfile.BadZipFile
         return dict(torch.load(path, map_location="cpu", weights_only=True))
     except PermissionError:
         raise
@@ -78,7 +82,9 @@ def _read(path: Path) -> Model | Aligner:
             raise InputError(f"{path}: its format is newer than this accent-torch reads. Upgrade it.")
         model = _model(checkpoint) if "head" in checkpoint else _aligner(checkpoint["aligner"])
         state = checkpoint["state_dict"]
-        model.load_state_dict(_from_format_1(state, model.state_dict()) if checkpoint["format_version"] == 1 else state)
+        model.load_state_dict(
+            state if checkpoint["format_version"] == FORMAT_VERSION else _migrated(state, model.state_dict())
+        )
     except InputError:
         raise
     except Exception as error:
@@ -86,11 +92,8 @@ def _read(path: Path) -> Model | Aligner:
     return model
 
 
-def refuse_unless_resumable(path: Path) -> None:
-    if "fine_tuning" not in _load(path):
-        raise InputError(
-            f"{path} cannot be resumed. Give the checkpoints/last.ckpt of a fit with --trainer.max_epochs."
-        )
+def is_resumable(path: Path) -> bool:
+    return "fine_tuning" in _load(path)
 
 
 def read_checkpoint(path: Path) -> Model:

@@ -1,7 +1,9 @@
 """A front end and a head together: fit on extracted rows, score them, or predict from files."""
 
+import itertools
 import tempfile
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from accent_torch.alignment import steps
 from accent_torch.alignment.aligner import Aligner
+from accent_torch.data.fingerprints import known_content, packed, unpacked
 from accent_torch.data.manifest import Row, rows_from_paths
 from accent_torch.data.splits import tuning_folds
 from accent_torch.errors import Failure, InputError
@@ -31,6 +34,7 @@ from accent_torch.transfer import upload
 
 Outcome = Failure | Float[Tensor, " class"]  # log probabilities
 _CALIBRATION_ITEMS = 1000
+_NOT_A_NUMBER = Failure("no score", "its features are out of range; is the recording damaged?")
 
 
 class Model(Fitted, ABC):
@@ -54,16 +58,21 @@ class Model(Fitted, ABC):
         """Learn from the rows, except those of the validation split, which only tune. Returns what was chosen."""
 
     @abstractmethod
-    def outcomes(self, corpus: Extracted) -> Iterator[Outcome]:
-        """One for each row."""
+    def outcomes(self, corpus: Extracted) -> Iterator[tuple[Outcome, str]]:
+        """One for each row, with anything that the user should know about it."""
 
     def combine(self, corpus: Extracted) -> dict[str, Any]:
         """Weigh the streams, once they are calibrated. Returns what was chosen."""
         return {}
 
     def complete(self, workspace: Workspace, corpus: Extracted) -> None:
-        """Add what only new recordings will need, so that a checkpoint can predict from plain media."""
+        """Add what only new recordings will need, so that a checkpoint can predict from media and know its own."""
         for stream, part in zip(self.streams, corpus.streams, strict=True):
+            for name, tuning in (("learnt", False), ("tuned_on", True)):
+                own = [
+                    mark for at, mark in part.fingerprints().items() if (part.rows[at].split == "validation") == tuning
+                ]
+                setattr(stream, name, torch.from_numpy(packed(own)))
             stream.frontend.prepare(part.rows)
             stream.frontend.keep_for(stream.head.columns)
             if stream.frontend.phones_needed == "always" and all(row.alignment for row in part.rows):
@@ -72,16 +81,35 @@ class Model(Fitted, ABC):
     def has_heard(self, speakers: Iterable[str]) -> list[str]:
         """Those of the speakers whose names were in the training data."""
         known = set(self.speakers)
-        return sorted(speaker for speaker in set(speakers) if digest_of(speaker) in known)
+        return sorted(
+            speaker for speaker in set(speakers) if {digest_of(speaker), digest_of(speaker.casefold())} & known
+        )
+
+    def has_learnt(self, corpus: Extracted, or_tuned: bool) -> list[int]:
+        """The rows whose sound or pictures were in the training data. A checkpoint before format 3 cannot tell."""
+        found: set[int] = set()
+        for stream, part in zip(self.streams, corpus.streams, strict=True):
+            known = [
+                mark for own in (stream.learnt, stream.tuned_on)[: 1 + or_tuned] for mark in unpacked(own.cpu().numpy())
+            ]
+            indices = list(own_marks := part.fingerprints())
+            found |= {indices[at] for at in known_content(known, list(own_marks.values()))}
+        return sorted(found)
 
     @within_memory
     @torch.no_grad()
     def score(self, corpus: Extracted) -> list[Prediction]:
         """One prediction for each row, the failed ones too."""
-        return [
-            Prediction.of(row, outcome if isinstance(outcome, Failure) else outcome.exp().tolist(), self.classes)
-            for row, outcome in zip(corpus.rows, self.outcomes(corpus), strict=True)
-        ]
+        notes, predictions = corpus.notes(), []
+        for index, (row, (outcome, note)) in enumerate(zip(corpus.rows, self.outcomes(corpus), strict=True)):
+            if isinstance(outcome, Failure):
+                predictions.append(Prediction(row, {}, outcome))
+            else:
+                probabilities = dict(zip(self.classes, outcome.exp().tolist(), strict=True))
+                predictions.append(
+                    Prediction(row, probabilities, None, "; ".join(filter(None, [notes.get(index), note])))
+                )
+        return predictions
 
     def predict(
         self, inputs: str | Path | Row | Iterable[str | Path | Row], precision: str | None = None, **resources: Any
@@ -98,9 +126,11 @@ class Model(Fitted, ABC):
 
 class Classifier(Model):
     shortest: Tensor  # the amount of speech that all but a twentieth of the training recordings reach
+    learnt: Tensor  # the packed fingerprints of the training recordings
+    tuned_on: Tensor  # and those of the validation split
 
     def __init__(self, frontend: FrontEnd, head: Head, aligner: Aligner | None = None) -> None:
-        super().__init__("shortest")
+        super().__init__("shortest", "learnt", "tuned_on")
         frontend.columns(head.fitting_columns)  # refuses a pair that does not go together
         self.frontend, self.head, self.aligner = frontend, head, aligner or Aligner()
         self.calibration = Calibration()
@@ -150,7 +180,7 @@ class Classifier(Model):
             failures = [r for row, r in corpus.outcomes() if row.label == label and isinstance(r, Failure)]
             cause = f" The first failed with: {failures[0]}" if failures else ""
             raise InputError(f'No training recording of the class "{label}" could be used.{cause}')
-        self.speakers = sorted({digest_of(speaker) for speaker in {row.speaker for row in rows}})
+        self.speakers = sorted({digest_of(speaker.casefold()) for speaker in {row.speaker for row in rows}})
         targets, batches = self.targets(corpus, seed), self.batches(corpus, fitting=True)
         chosen = self.head.fit(batches, targets, seed)
         self.shortest = (
@@ -166,7 +196,12 @@ class Classifier(Model):
         scorers = {fold: self.head.without_fold(fold, batches, targets, seed) for fold in folds}
         # Going by a hash of the id, the streams of a fused model take the same rows.
         held = [item for item, fold in enumerate(folds_of) if fold in scorers]
-        held = sorted(sorted(held, key=lambda item: digest_of(corpus.rows[indices[item]].id))[:_CALIBRATION_ITEMS])
+        held.sort(key=lambda item: digest_of(corpus.rows[indices[item]].id))
+        turns: dict[str, Iterator[int]] = defaultdict(
+            itertools.count
+        )  # the classes take turns, so that a small one is not left out
+        turn = {item: next(turns[corpus.rows[indices[item]].label]) for item in held}
+        held = sorted(sorted(held, key=turn.__getitem__)[:_CALIBRATION_ITEMS])
         own, rows = targets.take(targets.labels.new_tensor(held)), [indices[item] for item in held]
         cases = score_out_of_fold(self.head, scorers, self.batches(corpus.take(rows)), own, seed)
         if self.head.summed and held:
@@ -174,7 +209,9 @@ class Classifier(Model):
             groups = [voices.setdefault((row.speaker, row.label), len(voices)) for row in corpus.take(rows).rows]
             cases = cases.with_joined(own.labels.new_tensor(groups))
         items, whole, scores, amounts = cases
-        weights = torch.where(whole, 1 / whole.sum(), 1 / (~whole).sum())  # whole recordings count for half
+        # Whole recordings count for half, and the classes count alike, as they do in the priors.
+        cells = 2 * own.labels[items] + whole
+        weights = 1 / cells.bincount()[cells]
         # Real errors rule out certainty by themselves, so the imagined one fades as they appear.
         errors = int((scores[whole].argmax(1) != own.labels[items[whole]]).sum())
         truth = smoothed(own.labels[items], targets.classes, len(held) * (1 + errors)) * weights[:, None]
@@ -198,9 +235,9 @@ class Classifier(Model):
     def probabilities(self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"]) -> Tensor:
         return self.log_probabilities(scores, amounts).exp()
 
-    def outcomes(self, corpus: Extracted) -> Iterator[Outcome]:
+    def outcomes(self, corpus: Extracted) -> Iterator[tuple[Outcome, str]]:
         scored = self._scored(corpus)
-        return (result if isinstance(result, Failure) else next(scored) for result in corpus.results)
+        return ((result if isinstance(result, Failure) else next(scored), "") for result in corpus.results)
 
     def _scored(self, corpus: Extracted) -> Iterator[Outcome]:
         for batch in self.batches(corpus):
@@ -211,6 +248,6 @@ class Classifier(Model):
                 if amount < least
             } | self.head.refusals(batch)
             scores = self.head.evidence(batch) if len(self.calibration.curve) else self.head(batch)
-            yield from (
-                refusals.get(item, row) for item, row in enumerate(self.log_probabilities(scores, amounts).cpu())
-            )
+            found = self.log_probabilities(scores, amounts).cpu()
+            refusals = dict.fromkeys(found.isnan().any(1).nonzero()[:, 0].tolist(), _NOT_A_NUMBER) | refusals
+            yield from (refusals.get(item, row) for item, row in enumerate(found))

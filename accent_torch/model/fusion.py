@@ -46,14 +46,16 @@ class Fusion(Model):
             self.weights = best_weights(scores, smoothed(labels, len(self.classes), len(both)))
         return {"weights": dict(zip(("sound", "lips"), self.weights.tolist(), strict=True))}
 
-    def outcomes(self, corpus: Extracted) -> Iterator[Outcome]:
+    def outcomes(self, corpus: Extracted) -> Iterator[tuple[Outcome, str]]:
         weights = self.weights.tolist()
         streams = (stream.outcomes(part) for stream, part in zip(self.streams, corpus.streams, strict=True))
-        for sound, lips in zip(*streams, strict=True):
-            if isinstance(sound, Failure) or isinstance(lips, Failure):
-                yield _either(sound, lips)
+        for (sound, _), (lips, _) in zip(*streams, strict=True):
+            if isinstance(sound, Failure):
+                yield _either(sound, lips), f"decided by the lips alone; the sound failed with {sound}"
+            elif isinstance(lips, Failure):
+                yield sound, f"decided by the sound alone; the lips failed with {lips}"
             else:
-                yield (weights[0] * sound + weights[1] * lips).log_softmax(0)
+                yield (weights[0] * sound + weights[1] * lips).log_softmax(0), ""
 
 
 def _either(sound: Any, lips: Any) -> Any:

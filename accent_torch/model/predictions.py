@@ -14,12 +14,7 @@ class Prediction(NamedTuple):
     row: Row
     probabilities: dict[str, float]  # empty if the row failed
     failure: Failure | None = None
-
-    @classmethod
-    def of(cls, row: Row, outcome: Failure | Sequence[float], classes: Sequence[str]) -> "Prediction":
-        if isinstance(outcome, Failure):
-            return cls(row, {}, outcome)
-        return cls(row, dict(zip(classes, outcome, strict=True)))
+    note: str = ""  # what was lost or left out on the way to its probabilities
 
     @property
     def id(self) -> str:
@@ -42,9 +37,13 @@ class Prediction(NamedTuple):
         return f"Prediction({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
 
-def write_predictions(path: Path, predictions: Iterable[Prediction], classes: Sequence[str]) -> None:
+def write_predictions(path: Path, predictions: Sequence[Prediction], classes: Sequence[str]) -> None:
     header = ["id", "path", "status", "predicted", *(f"p_{label}" for label in classes)]
-    rows = ([p.id, p.path, p.status, p.predicted, *map(p.probabilities.get, classes)] for p in predictions)
+    header += ["note"] * any(p.note for p in predictions)
+    rows = (
+        [p.id, p.path, p.status, p.predicted, *map(p.probabilities.get, classes), p.note][: len(header)]
+        for p in predictions
+    )
     write_csv(path, header, rows)
 
 
@@ -63,3 +62,8 @@ def summarise(verb: str, outcomes: Iterable[tuple[Row, object]]) -> str:
         f"  {count} x {reason} ({'first: ' * (count > 1)}{examples[reason]})" for reason, count in counts.most_common()
     ]
     return "\n".join(lines)
+
+
+def summarise_notes(notes: Iterable[tuple[Row, str]]) -> list[str]:
+    noted = [f"{row.place}: {note}" for row, note in notes if note]
+    return [f"{len(noted)} of them only in part ({'first: ' * (len(noted) > 1)}{noted[0]})"] if noted else []

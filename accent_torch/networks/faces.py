@@ -57,18 +57,21 @@ class FaceDetector(nn.Module):
         ]
         self.register_buffer("anchors", torch.cat(grids))
 
-    def forward(self, frames: Frames, index: Int[Tensor, " frame"], zoom: int) -> Float[Tensor, "frame face 4"]:
-        """The boxes of the faces in `frames[index]`."""
+    def forward(
+        self, frames: Frames, index: Int[Tensor, " frame"], zoom: int, turned: bool = False
+    ) -> Float[Tensor, "frame face 5"]:
+        """The boxes of the faces in `frames[index]`, each with the frame's best logit. `turned` looks upside down."""
         size, row_bytes = 8 if zoom == 1 else 1, 6 * frames.luma[0].numel() + (2 * zoom - 1) ** 2 * (2 << 20)
-        return joined(lambda part: self._boxes(frames.take(part), zoom), index, size=size, row_bytes=row_bytes)
+        return joined(lambda part: self._boxes(frames.take(part), zoom, turned), index, size=size, row_bytes=row_bytes)
 
-    def _boxes(self, frames: Frames, zoom: int) -> Tensor:
+    def _boxes(self, frames: Frames, zoom: int, turned: bool) -> Tensor:
         height, width = frames.luma.shape[1:]
         scale = 128 * zoom / max(height, width)
         size = max(1, round(height * scale)), max(1, round(width * scale))
         images = torch.cat(
             [_resized(frames.luma[:, None], size) - _BLACK, _resized(frames.chroma, size) - _NO_COLOUR], 1
         )
+        images = images.flip(2, 3) if turned else images
         down, across = (max(128 - side, -side % 64) for side in size)
         images = F.pad(images, (across // 2, across - across // 2, down // 2, down - down // 2))
         images[:, 0] -= (_WHITE - _BLACK) / 2
@@ -85,7 +88,9 @@ class FaceDetector(nn.Module):
         centre = centre + (upload(corners, images.device)[:, None] + self.anchors).flatten(0, 1)[best]
         found = _merge(torch.cat([centre, extent.amax(-1, keepdim=True), left_eye - right_eye], -1), logits.sigmoid())
         angle = torch.atan2(found[..., 4:], found[..., 3:4])
-        return torch.cat([found[..., :2] / scale - 0.5, found[..., 2:3] * _MARGIN / scale, angle], -1)
+        centre = upload(size[::-1], found.device) - found[..., :2] if turned else found[..., :2]
+        best = logits[:, :1, None].expand_as(angle)
+        return torch.cat([centre / scale - 0.5, found[..., 2:3] * _MARGIN / scale, angle + torch.pi * turned, best], -1)
 
 
 def _resized(planes: UInt8[Tensor, "frame channel height width"], size: tuple[int, int]) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from accent_torch.errors import InputError
 from accent_torch.networks.wav2vec2 import INCOMPLETE, Wav2Vec2Encoder
-from accent_torch.networks.whisper import WhisperEncoder
+from accent_torch.networks.whisper import WhisperEncoder, optional_settings
 from accent_torch.store.digests import Digests
 from accent_torch.store.shards import digest_of
 
@@ -58,8 +58,12 @@ class ModelFiles:
         self.files = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
         try:
             config = json.loads((folder / "config.json").read_bytes())
-            extractor = folder / "preprocessor_config.json"
-            standardise = not extractor.exists() or json.loads(extractor.read_bytes()).get("do_normalize", True)
+            processor, alone = (
+                optional_settings(folder / f"{kind}_config.json") for kind in ("processor", "preprocessor")
+            )
+            standardise = (processor.get("feature_extractor") or processor.get("audio_processor") or alone).get(
+                "do_normalize", True
+            )
         except (OSError, ValueError):
             raise InputError(f"{name}: its config.json is missing or damaged.") from None
         if config.get("model_type") not in _FAMILIES or not self.files:

@@ -13,6 +13,7 @@ from accent_torch.transfer import upload
 _ZOOMS = (1, 2, 4)
 _RECROP_BEYOND = 0.05  # a crop this far from the one that its own mesh asks for is made again
 _LOST_BEYOND = 0.25
+_SURE_LOGIT, _CLEAR_LEAD = 1.6, 0.3
 
 
 class FaceTracker(nn.Module):
@@ -59,10 +60,18 @@ class FaceTracker(nn.Module):
             empty = faces[..., 0].isnan().all(1).nonzero()[:, 0]
             if not len(empty) or (zoom > 1 and 64 * zoom > max(frames.luma.shape[1:])):
                 break
-            boxes = self.detector(frames, upload(keys[empty], frames.luma.device), zoom).cpu()
+            boxes = self._detected(frames, keys[empty], zoom)
             frame, slot = (boxes[..., 2] > 0).nonzero().unbind(1)
             faces[empty[frame], slot] = box_around(self.mesh(frames, keys[empty[frame]], boxes[frame, slot])).cpu()
         return faces
+
+    def _detected(self, frames: Frames, keys: Int[Tensor, " frame"], zoom: int) -> Float[Tensor, "frame face 4"]:
+        """Both networks take a face that is upside down for a doubtful upright one, with its eyes for a mouth."""
+        found = self.detector(frames, upload(keys, frames.luma.device), zoom).cpu()
+        if len(doubtful := ((found[:, 0, 4] < _SURE_LOGIT) & ((found[:, 0, 4] > 0) | (zoom == 1))).nonzero()[:, 0]):
+            turned = self.detector(frames, upload(keys[doubtful], frames.luma.device), zoom, turned=True).cpu()
+            found[doubtful] = turned.where(turned[..., 4:] > found[doubtful, :, 4:] + _CLEAR_LEAD, found[doubtful])
+        return found[..., :4]
 
 
 def _distance(a: Float[Tensor, "... 4"], b: Float[Tensor, "... 4"]) -> Tensor:

@@ -16,8 +16,13 @@ from torchaudio.functional import melscale_fbanks
 from accent_torch.ops.products import attention, linear
 from accent_torch.transfer import upload
 
+_ENGLISH_TOKENS = 51_864
 _WINDOW_SAMPLES = 30 * 16_000
 Memory = dict[str, list[Float[Tensor, "item head step dim"]]]  # the keys and values that each attention layer has seen
+
+
+def optional_settings(file: Path) -> dict[str, Any]:
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
 
 class WhisperEncoder:
@@ -100,11 +105,19 @@ class Whisper(WhisperEncoder):
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
         config = json.loads((folder / "config.json").read_bytes())
-        self.generation = json.loads((folder / "generation_config.json").read_bytes())
-        if (folder / "vocab.json").exists():
-            vocabulary = json.loads((folder / "vocab.json").read_bytes())
-        else:
-            vocabulary = json.loads((folder / "tokenizer.json").read_bytes())["model"]["vocab"]
+        tokenizer = (
+            optional_settings(folder / "tokenizer.json")
+            if not (folder / "added_tokens.json").exists() or not (folder / "vocab.json").exists()
+            else {}
+        )
+        vocabulary = optional_settings(folder / "vocab.json") or tokenizer["model"]["vocab"]
+        # Older and fine-tuned models name their special tokens only in the tokenizer's files, or as a fixed prompt.
+        self.generation = config | {
+            k: v for k, v in optional_settings(folder / "generation_config.json").items() if v is not None
+        }
+        self.special: dict[str, int] = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+        self.special |= optional_settings(folder / "added_tokens.json") | self.generation.get("lang_to_id", {})
+        self.special |= {f"<|{task}|>": token for task, token in self.generation.get("task_to_id", {}).items()}
         self.end: int = self.generation["decoder_start_token_id"] - 1  # the text tokens come before it
         self.spellings = {token: spelling for spelling, token in vocabulary.items() if token < self.end}
         try:
@@ -113,6 +126,15 @@ class Whisper(WhisperEncoder):
             raise ValueError(error) from None
         super().__init__(config, {name: tensor for file in files for name, tensor in file.items()}, device, dtype)
         self.embeddings = self.weights["decoder.embed_tokens.weight"]
+
+    def prompt(self, language: str) -> list[int]:
+        """For transcribing without timestamps. Raises KeyError with the token that it lacks."""
+        forced = [token for _, token in self.generation.get("forced_decoder_ids") or ()]
+        if not self.special and forced and None not in forced:
+            return [self.end + 1, *forced]
+        multilingual = self.generation.get("is_multilingual", self.config["vocab_size"] > _ENGLISH_TOKENS)
+        task = [self.special[f"<|{name}|>"] for name in (language, "transcribe")] if multilingual else []
+        return [self.end + 1, *task, self.generation.get("no_timestamps_token_id") or self.special["<|notimestamps|>"]]
 
     def encode(self, waveforms: Float[Tensor, "item sample"]) -> Float[Tensor, "item frame dim"]:
         """From up to 30 s each, at 16 kHz."""

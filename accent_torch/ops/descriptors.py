@@ -46,12 +46,12 @@ class DWT(nn.Module):
         approximation, (_, second, third) = DWTForward(J=3, wave="db4", mode="periodization")(basis)
         parts = approximation[..., :2, :2], third[..., :2, :2], second[..., :4, :4]
         kernels = torch.cat([part.flatten(1) for part in parts], 1).T.reshape(64, 1, 16, 16)
+        kernels = kernels.repeat_interleave(4, 2).repeat_interleave(4, 3) / 16  # they also do the averaging
         self.register_buffer("kernels", kernels, persistent=False)
 
     @full_precision()
     def forward(self, rois: Float[Tensor, "frame 64 64"]) -> Float[Tensor, "frame 64"]:
-        mean = rois.new_full((1, 1, 4, 4), 1 / 16)
-        return F.conv2d(F.conv2d(rois[:, None], mean, stride=4), self.kernels).flatten(1)
+        return F.conv2d(rois[:, None], self.kernels).flatten(1)
 
 
 def _filtered(rois: Float[Tensor, "frame 64 64"], kernels: Float[Tensor, "kernel 1 3 3"]) -> Tensor:

@@ -16,7 +16,7 @@ _CURRENCIES = {"$": "dollar", "£": "pound", "€": "euro"}
 
 
 def plain_spelling(text: str) -> str:
-    return unicodedata.normalize("NFKC", text.translate(_APOSTROPHES)).lower()
+    return unicodedata.normalize("NFKC", text.translate(_APOSTROPHES)).replace("İ", "i").lower()
 
 
 def _index(text: str) -> dict[str, list[str]]:
@@ -34,10 +34,10 @@ def _cmudict() -> dict[str, list[str]]:
 class Lexicon:
     """For English, `entries` (from `read_lexicon`) in ARPAbet add to CMUdict and override it. Others replace it."""
 
-    def __init__(self, entries: str = "", english: bool = True) -> None:
-        self.english, self._own = english, _index(entries)
+    def __init__(self, entries: str = "", language: str = "en") -> None:
+        self.language, self.english, self._own = language, language == "en", _index(entries)
         self.symbols = {symbol for line in entries.splitlines() for symbol in line.split()[1:]}
-        self._with_cmudict = english and all(phones.phone_set(symbol) == "ARPAbet" for symbol in self.symbols)
+        self._with_cmudict = self.english and all(phones.phone_set(symbol) == "ARPAbet" for symbol in self.symbols)
         if self._with_cmudict:
             self.symbols |= set(phones.CMUDICT)
         self._known: dict[str, list[Pronunciation]] = {}
@@ -62,6 +62,8 @@ class Lexicon:
 
     def words(self, transcript: str) -> list[str]:
         """Lower-case words without punctuation or [bracketed notes]. In English, numbers and signs are spelt out."""
+        if self.language in ("tr", "az"):  # there I is the capital of ı
+            transcript = unicodedata.normalize("NFC", transcript).replace("I", "ı")
         text = re.sub(r"\[[^][]*\]|<[^<>]*>|\{[^{}]*\}", " ", plain_spelling(transcript))
         if self.english:
             text = _spell_numbers(text) if re.search(r"\d", text) else text
@@ -72,8 +74,18 @@ class Lexicon:
         for token in text.split():
             for part in [token] if self.pronunciations(token) else token.split("-"):
                 quoted = part.startswith("'") or not self.pronunciations(part)
-                words.append(part.strip("'") if quoted else part)
+                words += self._without_clitics(part.strip("'")) if quoted else [part]
         return [word for word in words if word]
+
+    def _without_clitics(self, word: str) -> list[str]:
+        """l'eau as l' and eau, if the lexicon has the clitic and not the whole."""
+        before, mark, after = word.partition("'")
+        if mark and word.count("'") < 4 and not self.pronunciations(word):
+            if self._own.get(before + mark):
+                return [before + mark, *self._without_clitics(after)]
+            if self._own.get(mark + after):
+                return [before, mark + after]
+        return [word]
 
 
 def _spell_numbers(text: str) -> str:

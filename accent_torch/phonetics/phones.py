@@ -16,7 +16,7 @@ from accent_torch.errors import InputError
 PAUSE = ""
 UNKNOWN = "?"  # speech whose phone is not known: it casts no vote, but is no pause either
 
-_PAUSES = "sil sp pau h# epi ns brth br lg cg ls silence pause noise laugh vocnoise iver # _ ... - <p:>".split()
+_PAUSES = "nsn lau sil sp pau h# epi ns brth br lg cg ls silence pause noise laugh vocnoise iver # _ ... - <p:>".split()
 _UNKNOWN = frozenset(["spn", "unk", "<unk>", "unknown", "{oov}", "<usb>", "oov"])
 
 
@@ -76,6 +76,8 @@ def normalise(labels: Sequence[str]) -> list[str]:
 def _undecorated(label: str, tagged: bool) -> str:
     """Drop word-position tags, the neighbours in a triphone or full-context label, and xlabel's further fields."""
     text = label.partition(";")[0].strip()
+    if error := re.fullmatch(r"([^,]+),[^,]+,\s*[sad]", text, re.IGNORECASE):  # L2-ARCTIC's: intended, heard, kind
+        text = error[1].strip()
     if context := re.match(r"(?:[^-+]+-)?([^-+]+)\+.|[^-+]+-([^-+]+)$", text) if text.lower() != "ax-h" else None:
         text = context[1] or context[2]
     text = re.sub(r"_[BIES]$", "", text) if tagged else text
@@ -92,10 +94,16 @@ def _ipa(text: str, sampa: bool) -> str:
     text = text.replace("c\u0327", "ç").translate(_LIGATURES)
     letters = [letter for letter in text if unicodedata.category(letter) not in ("Mn", "Lm", "Sk")]
     vowels = [letter in _MANNERS["vowel"] for letter in letters]
-    # A phone is one letter, a diphthong or triphthong, or an affricate. Anything longer is a word or a syllable.
+    # A phone is one letter, a diphthong or triphthong, or a complex consonant. Anything longer is a word or a syllable.
     whole = len(letters) == 1 or all(vowels[:3]) or (vowels[0] and letters[1:] in (["j"], ["w"], ["ɹ"]))
-    is_phone = 0 < len(letters) <= 3 and letters[0] in "".join(_MANNERS.values()) and (whole or _is_affricate(letters))
+    is_phone = 0 < len(letters) <= 3 and letters[0] in "".join(_MANNERS.values()) and (whole or _is_complex(letters))
     return text[:4] if is_phone and max(text) <= "\uffff" else UNKNOWN
+
+
+def _is_complex(letters: Sequence[str]) -> bool:
+    """An affricate, a stop or nasal made at two places at once, or one of those after a nasal."""
+    both = "".join(letters) in ("kp", "ɡb", "ŋm", "mb", "nd", "ŋɡ", "ɲɟ", "ŋɡb", "ndʒ", "ndz")
+    return both or _is_affricate(letters)
 
 
 def _is_affricate(letters: Sequence[str]) -> bool:

@@ -1,5 +1,6 @@
 """A page for each recording that shows what decided it, and for sound a TextGrid."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,8 +8,8 @@ import torch
 
 from accent_torch.alignment.outputs import textgrid_names
 from accent_torch.data.manifest import Row
-from accent_torch.errors import InputError
 from accent_torch.extraction.workspace import Extracted, Workspace
+from accent_torch.formats.outputs import Outputs
 from accent_torch.formats.textgrids import write_textgrid
 from accent_torch.frontends import MouthFeatures
 from accent_torch.media.cues import span_seconds
@@ -17,19 +18,28 @@ from accent_torch.model.predictions import Prediction
 from accent_torch.reporting.lips import explain_lips
 from accent_torch.reporting.page import Block, Notice, Section, Share, Table, percent, write_page
 from accent_torch.reporting.speech import Tiers, explain_speech
+from accent_torch.store.shards import digest_of
 
 _SUFFIX = ".explanation"
 
 
-def pages_for(rows: Sequence[Row], folder: Path) -> list[Path]:
-    """The suffix keeps a TextGrid from replacing an alignment. One that has been edited since is not replaced."""
-    pages = [(folder / name).with_suffix(f"{_SUFFIX}.html") for name in textgrid_names(rows)]
-    for page in pages:
-        grid = page.with_suffix(".TextGrid")
-        if grid.exists() and (not page.exists() or grid.stat().st_mtime > page.stat().st_mtime + 2):
-            raise InputError(
-                f"{grid} was not written by `explain`, or has been edited since. Give --out another folder."
-            )
+def claim_pages(rows: Sequence[Row], outputs: Outputs) -> list[str]:
+    """The suffix keeps a TextGrid from replacing an alignment, and a number one recording's page from another's."""
+    pages: list[str] = []
+    for row, name in zip(rows, textgrid_names(rows), strict=True):
+        source = digest_of([str(row.locate(row.path).resolve()), row.start, row.end, row.track, row.channel])
+        stems = (
+            name.removesuffix(".TextGrid") + f"_{number}" * (number > 1) + _SUFFIX for number in itertools.count(1)
+        )
+        stem = next(
+            own
+            for own in stems
+            if (page := f"{own}.html") not in pages
+            and (outputs.sources.get(page, source) == source or not (outputs.folder / page).exists())
+        )
+        outputs.claim(page, f"{stem}.TextGrid", f"{stem}-files/")
+        outputs.sources[page] = source
+        pages.append(page)
     return pages
 
 
@@ -58,7 +68,9 @@ def _explain(model: Model, workspace: Workspace, one: Extracted, page: Path) -> 
             columns[f"from the {source} alone"] = own
             notices += [f"The {source} could not be used: {own.status}."] * bool(own.failure and not prediction.failure)
 
-    top: list[Block] = [*map(Notice, notices)]
+    span = f", from {row.start:g} s to {f'{row.end:g} s' if row.end else 'its end'}" * bool(row.start or row.end)
+    notices = notices or [f"{prediction.note.capitalize()}."] * bool(prediction.note)
+    top: list[Block] = [f"The recording is {row.path}{span}.", *map(Notice, notices)]
     if (said := prediction.predicted) is None:
         top.append(Notice(f"This recording could not be classified: {prediction.status}."))
     else:
@@ -78,7 +90,4 @@ def _explain(model: Model, workspace: Workspace, one: Extracted, page: Path) -> 
     if tiers:
         last = max(intervals[-1].end for intervals in tiers.values())
         write_textgrid(grid, tiers, max(last, span_seconds(row._replace(start=0.0, end=None))))
-        page.touch()
-    else:
-        grid.unlink(missing_ok=True)  # an earlier run's, which no longer holds
     return prediction

@@ -1,13 +1,17 @@
 """Show what the lip reader saw: the six stages of the visual paper's Figure 1, and the tracked mouth over time."""
 
+import tempfile
 from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
-from matplotlib.path import Path
+from matplotlib.path import Path as Outline
 
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, ItemError
@@ -37,12 +41,15 @@ class Shot(NamedTuple):
 def explain_lips(frontend: MouthFeatures, workspace: Workspace, row: Row) -> Section:
     """A clip that fails still shows its frames, since they tell why."""
     section = Section("From the lips")
-    extracted = workspace.extract(frontend, [row], ["roi", "landmarks"], "Tracking")
-    (result,), found = extracted.results, {"frame_time": np.zeros(0)}
-    if not isinstance(result, Failure):
-        found = {name: extracted.store.read([result], name)[0] for name in ("roi", "landmarks", "frame_time")}
-    elif result.reason.startswith("decoder"):  # it would hang or crash here too
+    columns = ["roi", "landmarks"]
+    (result,) = (extracted := workspace.extract(frontend, [row], columns, "Tracking")).results
+    if isinstance(result, Failure) and result.reason.startswith("decoder"):  # it would hang or crash here too
         return section
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(result, Failure):  # the frames that were usable, which must stay out of the user's store
+            vars(unchecked := copy(frontend))["check"] = lambda features, state: None
+            extracted = replace(workspace, root=Path(folder)).extract(unchecked, [row], columns, "Tracking")
+        found = next(map(extracted.store.entry, extracted.keys().values()), {"frame_time": np.zeros(0)})
     try:
         times = [seconds for piece in frontend.reader()(row) for seconds in piece.times.tolist()]
     except (ItemError, OSError, ValueError):
@@ -51,14 +58,16 @@ def explain_lips(frontend: MouthFeatures, workspace: Workspace, row: Row) -> Sec
     changes = np.abs(np.diff(found["roi"].astype(np.float32), axis=0)).mean((1, 2)) if usable else np.zeros(0)
     spread = [times[round(place)] for place in np.linspace(0, len(times) - 1, _STRIP)]
     wanted, typical = sorted(set(spread)), None
-    if usable:
+    if len(usable) > 1:
         worst, typical = float(found["frame_time"][changes.argmax() + 1]), list(usable)[len(usable) // 2]
         wanted[int(np.abs(np.array(wanted) - worst).argmin())] = worst
     shots = {shot.seconds: shot for shot in _shots(frontend, row, {*wanted, typical}, usable, found)}
 
     lost = len(times) - len(usable)
     if isinstance(result, Failure):
-        section.blocks.append("The mouth could not be read in this clip. These are the frames that were tried.")
+        section.blocks.append(
+            f"This clip failed with: {result}. The mouth is usable in {len(usable)} of its {len(times)} frames."
+        )
     elif lost:
         section.blocks.append(Notice(f"{lost} of {len(times)} frames have no usable mouth, and were left out."))
     else:
@@ -139,7 +148,7 @@ def _stages(frontend: MouthFeatures, shot: Shot) -> Figure:
         c.triplot(*tracked.T, mesh, color=_POINT, linewidth=0.6)
         d.triplot(*posed.T, mesh, color="#444444", linewidth=0.6)
         e.imshow(warped, **_GREY).set_clip_path(
-            Path.make_compound_path_from_polys(_clockwise(posed[mesh])), e.transData
+            Outline.make_compound_path_from_polys(_clockwise(posed[mesh])), e.transData
         )
         e.add_patch(Rectangle(_MOUTH_AT - np.array(BOX[::-1]) / 2, *BOX[::-1], fill=False, color=_LOST))
         for axes in (b, d, e):

@@ -33,8 +33,14 @@ def listeners(answers: Sequence[Answer], excerpts: Sequence[Prediction], compari
         f"{comparison.shared} of those segments, each cut out as the listeners heard it. Intervals come from "
         "resampling both the speakers and the listeners."
     )
-    if failed := [p for p in excerpts if p.failure and p.id in segments]:
-        section.blocks.append(f"It could not score {len(failed)}; the first failed with: {failed[0].status}.")
+    left_out = [
+        [p.id, p.row.path, p.row.label, p.status if p.failure else "no listener answered it"]
+        for p in excerpts
+        if p.failure or p.id not in segments
+    ]
+    if left_out:
+        caption = "Segments that are left out of the comparison."
+        section.blocks.append(Table("left-out-segments", caption, ["segment", "recording", "class", "why"], left_out))
     if comparison.judges:
         classes = list(comparison.judges[0].recall)
         header = ["judge", "UAR", *(f"recall {label}" for label in classes)]

@@ -1,6 +1,7 @@
 """A self-contained page of paragraphs, tables and figures, and the SVG and CSV files that go beside it."""
 
 import base64
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,6 @@ import jinja2
 
 from accent_torch.evaluation.intervals import Estimate
 from accent_torch.formats.files import write_csv, write_file
-from accent_torch.formats.tables import read_table
 
 _INDEX = "index.csv"
 
@@ -66,6 +66,11 @@ class Figure:
     svg: str
     numbers: Table
 
+    @property
+    def least_width(self) -> int:
+        """In pixels. Any narrower, and its labels could not be read."""
+        return round(0.9 * float(found[1])) if (found := re.search(r'width="([\d.]+)pt"', self.svg)) else 0
+
 
 class Notice(NamedTuple):
     text: str
@@ -112,9 +117,6 @@ def write_page(path: Path, title: str, top: Sequence[Block], sections: Sequence[
 
 
 def _write_files(folder: Path, blocks: Sequence[Block]) -> None:
-    """The index tells an earlier run's files, which no longer hold, from any that the user has put there."""
-    index = folder / _INDEX
-    earlier = {cells.get("file") for _, cells in read_table(index, "file", ["file"])} if index.exists() else set()
     written: dict[str, str] = {}
     for block in blocks:
         if isinstance(table := block.numbers if isinstance(block, Figure) else block, Table):
@@ -123,7 +125,4 @@ def _write_files(folder: Path, blocks: Sequence[Block]) -> None:
             if isinstance(block, Figure):
                 write_file(folder / f"{table.name}.svg", block.svg)
                 written[f"{table.name}.svg"] = table.caption
-    write_csv(index, ["file", "caption"], list(written.items()))
-    for file in list(folder.iterdir()):
-        if file.name in earlier and file.name not in written:
-            file.unlink()
+    write_csv(folder / _INDEX, ["file", "caption"], list(written.items()))

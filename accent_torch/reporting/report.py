@@ -16,10 +16,10 @@ from rich.text import Text
 
 from accent_torch.data.manifest import Row
 from accent_torch.evaluation.intervals import speaker_of
-from accent_torch.evaluation.metrics import HEADLINE, Scores, measure, score
+from accent_torch.evaluation.metrics import HEADLINE, Scores, measure, missing_classes, score
 from accent_torch.evaluation.shortcuts import Check
 from accent_torch.evaluation.study import Findings
-from accent_torch.formats.files import write_file
+from accent_torch.formats.files import as_json, write_file
 from accent_torch.listening import analysis
 from accent_torch.listening.answers import Answer
 from accent_torch.model.classifier import Model
@@ -46,6 +46,7 @@ class Report:
     settings: dict[str, Any]  # for the page only
     config: str
     warnings: list[str] = field(default_factory=list)
+    unscored: Sequence[Prediction] = ()  # the rows that only trained or tuned, with their failures
 
     @cached_property
     def classes(self) -> list[str]:
@@ -61,25 +62,29 @@ class Report:
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        metrics = measure(self.predictions, self.classes) | self.notes | {"chosen": list(self.choices)}
+        metrics = measure(self.predictions, self.classes, self.unscored) | self.notes | {"chosen": list(self.choices)}
         metrics["shortcuts"] = {shortcut.cue: shortcut.uar.value for shortcut in self.check.shortcuts}
         if self.answers:
             metrics["listening"] = {judge.name: judge.uar.value for judge in self._comparison.judges}
             metrics["simulated_listeners"] = len({answer.listener for answer in self.answers if answer.simulated})
-        return metrics | {"warnings": [*self.warnings, *(s.warning for s in self.check.shortcuts if s.near)]}
+        missing = missing_classes(self.predictions, self.classes)
+        return metrics | {"warnings": [*missing, *self.warnings, *(s.warning for s in self.check.shortcuts if s.near)]}
 
     def write(self, folder: Path) -> None:
         write_predictions(folder / "predictions.csv", self.predictions, self.classes)
-        write_file(folder / "metrics.json", json.dumps(self.metrics, indent=2, ensure_ascii=False) + "\n")
+        write_file(folder / "metrics.json", as_json(self.metrics))
         scored = [prediction for prediction in self.predictions if not prediction.failure]
         top: list[Block] = [*map(Notice, self.metrics["warnings"])]
+        lost = sum(bool(p.failure) for p in self.unscored)
         top.append(
-            f"{len(scored)} recordings of {len({speaker_of(p.row) for p in scored})} speakers were scored, and "
-            f"{self.metrics['failed']} failed. {self.method}"
+            f"The recipe is {self.settings['recipe']}. {len(scored)} recordings of "
+            f"{len({speaker_of(p.row) for p in scored})} speakers were scored, and {self.metrics['failed']} failed"
+            + f", {lost} of them among those to fit and tune on" * bool(lost)
+            + f". {self.method}"
         )
         top += [scores.headline(self._scores), *scores.shortcuts_in_brief(self.check)] if scored else []
         sections = self._results(scored) if scored else []
-        sections += [scores.corpus(self.rows, self.predictions, self.classes), self._reproduction()]
+        sections += [scores.corpus(self.rows, [*self.predictions, *self.unscored], self.classes), self._reproduction()]
         write_page(folder / PAGE, f"accent-torch report on {self.settings['manifest'].name}", top, sections)
 
     def _results(self, scored: Sequence[Prediction]) -> list[Section]:

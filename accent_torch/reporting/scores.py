@@ -165,12 +165,18 @@ def distribution(rows: Sequence[Row], classes: Sequence[str]) -> Table:
 
 
 def corpus(rows: Sequence[Row], predictions: Sequence[Prediction], classes: Sequence[str]) -> Section:
-    section = Section("Corpus and failures", [distribution(rows, classes)])
-    if not (failed := [[p.id, p.row.label, p.status] for p in predictions if p.failure]):
-        section.blocks.append("No recording that was to be scored failed.")
-        return section
-    groups = _grouped(predictions, lambda row: row.label)
-    counts = ", ".join(f"{label} {sum(bool(p.failure) for p in own)} of {len(own)}" for label, own in groups.items())
-    caption = f"Recordings that failed are left out of every score ({counts})."
-    section.blocks.append(Table("failures", caption, ["id", "class", "reason"], failed))
+    """`predictions` also stand for the rows that only trained."""
+    failed = {p.id: [p.id, p.row.label, p.row.split or "any", p.status] for p in predictions if p.failure}
+    section = Section("Corpus and failures", [distribution([row for row in rows if row.id not in failed], classes)])
+    if failed:
+        groups = _grouped(predictions, lambda row: row.label)
+        counts = ", ".join(
+            f"{label} {sum(bool(p.failure) for p in own)} of {len(own)}" for label, own in groups.items()
+        )
+        caption = f"Recordings that failed are left out of the table above, the fit and every score ({counts})."
+        section.blocks.append(Table("failures", caption, ["id", "class", "split", "reason"], list(failed.values())))
+    else:
+        section.blocks.append("No recording failed.")
+    if noted := [[p.id, p.row.label, p.note] for p in predictions if p.note]:
+        section.blocks.append(Table("notes", "Recordings that were used only in part.", ["id", "class", "note"], noted))
     return section

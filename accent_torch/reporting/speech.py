@@ -13,7 +13,7 @@ from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
 from accent_torch.evaluation.segments import segment_batches
 from accent_torch.extraction.workspace import Extracted, Workspace
-from accent_torch.formats.alignments import Interval, parse_tiers, read_intervals
+from accent_torch.formats.alignments import Interval, parts_of, read_intervals
 from accent_torch.heads import SegmentHead
 from accent_torch.listening.excerpts import as_wav
 from accent_torch.media.cues import samples_of, span_seconds
@@ -21,7 +21,7 @@ from accent_torch.model.classifier import Classifier
 from accent_torch.phonetics import phones
 from accent_torch.reporting import charts
 from accent_torch.reporting.charts import Series
-from accent_torch.reporting.page import Figure, Part, Section, Shaded, Table, data_url
+from accent_torch.reporting.page import Figure, Notice, Part, Section, Shaded, Table, data_url
 from accent_torch.reporting.phones import with_ipa
 
 Tiers = dict[str, list[Interval]]
@@ -65,6 +65,10 @@ def explain_speech(classifier: Classifier, workspace: Workspace, one: Extracted)
     sound = as_wav(samples_of(row, _RATE, row.start, min(row.end or np.inf, row.start + _SHOWN_SECONDS)), _RATE)
     shown = [word for word in words if word.end <= row.start + _SHOWN_SECONDS]
     section = Section("From the sound", [_running_figure(ends, np.exp(running), classes, "phone")])
+    if row.recognised:
+        section.blocks.append(
+            Notice("These words were recognised automatically, and may be wrong. Give --transcript to correct them.")
+        )
     section.blocks += [
         f'Blue speaks for "{said}", and orange for the runner-up, "{other}". A weight is a share of the log odds '
         f"between the two, which come to {odds:.2f} in all. The phones are the alignment's: an automatic one gives "
@@ -129,7 +133,7 @@ def _words(classifier: Classifier, workspace: Workspace, row: Row) -> list[Inter
         for beside in (path.with_suffix(suffix) for suffix in (".wrd", ".WRD")):
             if path.suffix.lower() == ".phn" and beside.is_file():
                 return read_intervals(beside)
-        kind, tiers = parse_tiers(path, path.stat().st_size, path.stat().st_mtime_ns)
+        kind, tiers = parts_of(path)
         names = [name for name in tiers if kind == "tier" and re.search(r"words?\b|\bort\b", name, re.IGNORECASE)]
         # With several speakers, tiers are named like "ana - words" and "ana - phones".
         owner = re.sub(r"(?i)phones?", "", row.tier).strip(" -_") or row.speaker

@@ -37,7 +37,7 @@ class Digests:
         except (FileNotFoundError, NotADirectoryError, ValueError):
             raise ItemError("missing file", str(path)) from None
         except OSError as error:
-            raise ItemError("unreadable file", f"{path}: {error.strerror}") from None
+            raise ItemError("read error", f"{path}: {error.strerror}") from None
         if settled:
             with self._lock:
                 self.known[str(path)] = self._new[str(path)] = stamp + digest

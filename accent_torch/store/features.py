@@ -12,7 +12,8 @@ from accent_torch.errors import Failure, InputError
 from accent_torch.ops.memory import budget
 from accent_torch.phonetics import phones
 from accent_torch.ragged import Batch, Ragged
-from accent_torch.store.shards import Arrays, Store, feature_sets
+from accent_torch.store.keys import go_together
+from accent_torch.store.shards import FINGERPRINT, NOTE, Arrays, Store, feature_sets
 
 
 class Batches:
@@ -76,4 +77,22 @@ class FeatureStore(Dataset[dict[str, Tensor]]):
     def _read(self, item: int | str) -> Arrays:
         if isinstance(item, str) and item in self.failures:
             raise KeyError(f"{item} failed: {self.failures[item]}")
-        return self._store.entry(self._store.names[item if isinstance(item, str) else self.ids[item]])
+        store, name = self._store, item if isinstance(item, str) else self.ids[item]
+        keys = [store.names[name]]
+        for key in reversed(store.former.get(name, [])):  # other runs may have stored other columns for this row
+            if key in store.entries and all(
+                go_together(key, other) and self._equally_long(key, other) for other in keys
+            ):
+                keys.append(key)
+        owners = {column: key for key in reversed(keys) for column in store.entries[key]}
+        return {
+            column: store.read([key], column)[0] for column, key in owners.items() if column not in (FINGERPRINT, NOTE)
+        }
+
+    def _equally_long(self, *keys: str) -> bool:
+        first, second = (self._store.entries[key] for key in keys)
+        return all(
+            first[column].rows == second[column].rows
+            for column in first.keys() & second.keys()
+            if column != NOTE and first[column].rows and second[column].rows
+        )

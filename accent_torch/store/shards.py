@@ -2,6 +2,7 @@
 
 Writers only ever add files under new names, and a shard counts once its index file exists. So there are no locks, any
 number of jobs can share a store, also on a network file system, and a killed job loses only what it had not flushed.
+A shard is checked against its index's checksum before its first use.
 """
 
 import hashlib
@@ -9,6 +10,7 @@ import json
 import re
 import time
 import uuid
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -20,11 +22,12 @@ import safetensors
 import safetensors.numpy
 
 from accent_torch.errors import Failure, InputError
-from accent_torch.formats.files import write_file
+from accent_torch.formats.files import is_writable, write_file
 from accent_torch.store.digests import Digests
 
 FORMAT_VERSION = 1
 Arrays = dict[str, np.ndarray]
+FINGERPRINT, NOTE = "_fingerprint", "_note"  # columns that are not features
 _SHARD_BYTES = 32 << 20
 
 
@@ -39,6 +42,10 @@ class Slot(NamedTuple):
 
 def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _checksum(content: bytes, entries: object) -> int:
+    return zlib.crc32(json.dumps(entries).encode(), zlib.crc32(content))
 
 
 def feature_sets(root: Path) -> dict[str, dict[str, Any]]:
@@ -56,23 +63,33 @@ def feature_sets(root: Path) -> dict[str, dict[str, Any]]:
 class Store:
     """The features that one front end, with one set of settings and weights, has put in a store."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, read_only: Path | None = None) -> None:
+        """It also serves what the folder `read_only` has."""
+        self.folder, self.folders = folder, list(filter(None, [read_only, folder]))
         self.entries: dict[str, dict[str, Slot]] = {}
         self.failures: dict[str, Failure] = {}
         self.names: dict[str, str] = {}  # the key that each row id last had
+        self.former: dict[str, list[str]] = defaultdict(list)  # and those before it
         self.digests = Digests()
-        self._loaded: set[str] = set()
+        self._folder_of: dict[str, Path] = {}  # by shard
+        self._intact: dict[str, bool] = {}
         self._opened = self._flushed = time.monotonic()
         self._clear_pending()
         self.refresh()
 
     @classmethod
-    def create(cls, root: Path, settings: Mapping[str, Any]) -> "Store":
-        """Open the set for these settings, making the store and the set if need be."""
+    def create(cls, root: Path, settings: Mapping[str, Any], spare: Path | None = None) -> "Store":
+        """Open the set for these settings, making the store and the set if need be.
+
+        If that cannot be written to, what is new goes to the store `spare`.
+        """
+        name = f"{settings['name']}-{digest_of(settings)[:12]}"
+        if spare and not is_writable(root / name):
+            if (root / "store.json").exists():
+                feature_sets(root)  # which refuses a newer format
+            return cls(cls.create(spare, settings).folder, root / name)
         if not (root / "store.json").exists():
             write_file(root / "store.json", json.dumps({"format_version": FORMAT_VERSION}))
-        name = f"{settings['name']}-{digest_of(settings)[:12]}"
         if name not in feature_sets(root):
             write_file(root / name / "settings.json", json.dumps(settings, indent=2))
         for leftover in (root / name).glob(".*.partial"):
@@ -83,24 +100,41 @@ class Store:
 
     def refresh(self) -> None:
         """Take in the shards written since the last look. A damaged or missing one counts as never written."""
-        for file in sorted(self.folder.glob("*.index.json")):
+        for file in (file for folder in self.folders for file in sorted(folder.glob("*.index.json"))):
             shard = file.name.removesuffix(".index.json")
-            if shard not in self._loaded and re.fullmatch(r"[0-9a-f-]+", shard):
+            if shard not in self._folder_of and re.fullmatch(r"[0-9a-f-]+", shard):
                 with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-                    self._merge(shard, json.loads(file.read_bytes()))
+                    self._merge(file.parent, shard, json.loads(file.read_bytes()))
 
-    def _merge(self, shard: str, index: dict[str, Any]) -> None:
-        self._loaded.add(shard)
+    def _merge(self, folder: Path, shard: str, index: dict[str, Any]) -> None:
+        self._folder_of[shard] = folder
         self.digests.known.update(index["digests"])
+        for name in index["names"].keys() & self.names.keys():
+            self.former[name].append(self.names[name])
         self.names.update(index["names"])
         self.failures.update({key: Failure(*failure) for key, failure in index["failures"].items()})
-        if index["entries"] and (self.folder / f"{shard}.safetensors").stat().st_size == index["shard_bytes"]:
+        if index["entries"] and self._path(shard).stat().st_size == index["shard_bytes"]:
             for key, columns in index["entries"].items():
                 slots = {column: Slot(shard, *place) for column, place in columns.items()}
                 self.entries[key] = self.entries.get(key, {}) | slots
 
     def has(self, key: str, columns: Collection[str]) -> bool:
-        return key in self.entries and all(column in self.entries[key] for column in columns)
+        slots = self.entries.get(key, {})
+        return bool(slots) and all(column in slots and self._is_intact(slots[column].shard) for column in columns)
+
+    def _path(self, shard: str, suffix: str = "safetensors") -> Path:
+        return self._folder_of[shard] / f"{shard}.{suffix}"
+
+    def _is_intact(self, shard: str) -> bool:
+        """Shards from before version 0.3 have no checksum."""
+        if shard not in self._intact:
+            try:
+                index = json.loads(self._path(shard, "index.json").read_bytes())
+                found = "checksum" in index and _checksum(self._path(shard).read_bytes(), index["entries"])
+                self._intact[shard] = found == index.get("checksum", False)
+            except (FileNotFoundError, ValueError):
+                self._intact[shard] = False
+        return self._intact[shard]
 
     def record(self, name: str, key: str, result: Arrays | Failure | None) -> None:
         """Note a row's key and, unless the store had it already, its features or its failure."""
@@ -119,25 +153,35 @@ class Store:
 
     def flush(self) -> None:
         self._flushed, digests = time.monotonic(), self.digests.take_new()
-        if not (self._features or self._failures or self._names or digests):
-            return
+        # A shard's column has one shape, and rows differ: the tracker's points are not those of a landmark file.
+        alike: dict[object, dict[str, Arrays]] = defaultdict(dict)
+        for key, features in self._features.items():
+            alike[tuple((name, array.shape[1:], array.dtype) for name, array in features.items())][key] = features
+        rest = {"failures": self._failures, "names": self._names, "digests": digests}
+        self._clear_pending()
+        *earlier, last = list(alike.values()) or [{}]
+        for own in earlier:
+            self._write(own, {name: {} for name in rest})
+        if last or any(rest.values()):
+            self._write(last, rest)
+
+    def _write(self, stored: dict[str, Arrays], rest: Mapping[str, Any]) -> None:
         shard = f"{time.time_ns():016x}-{uuid.uuid4().hex[:8]}"  # sorts by time, so the latest record of an id wins
         columns: dict[str, list[np.ndarray]] = defaultdict(list)
         filled: dict[str, int] = defaultdict(int)
         entries: dict[str, dict[str, list[int]]] = defaultdict(dict)
-        for key, features in self._features.items():
+        for key, features in stored.items():
             for column, array in features.items():
                 entries[key][column] = [filled[column], len(array), array.nbytes]
                 columns[column].append(array)
                 filled[column] += len(array)
         content = safetensors.numpy.save({column: np.concatenate(arrays) for column, arrays in columns.items()})
-        index = {"shard_bytes": len(content), "entries": entries, "failures": self._failures}
-        index |= {"names": self._names, "digests": digests}
-        self._clear_pending()
+        index = {"shard_bytes": len(content), "checksum": _checksum(content, entries), "entries": entries, **rest}
         if entries:
             write_file(self.folder / f"{shard}.safetensors", content)
         write_file(self.folder / f"{shard}.index.json", json.dumps(index, separators=(",", ":")))
-        self._merge(shard, index)
+        self._intact[shard] = True
+        self._merge(self.folder, shard, index)
 
     def _clear_pending(self) -> None:
         self._features: dict[str, Arrays] = {}
@@ -146,7 +190,9 @@ class Store:
         self._bytes = 0
 
     def entry(self, key: str) -> Arrays:
-        return {column: self.read([key], column)[0] for column in self.entries[key]}
+        return {
+            column: self.read([key], column)[0] for column in self.entries[key] if column not in (FINGERPRINT, NOTE)
+        }
 
     def read(self, keys: Sequence[str], column: str) -> list[np.ndarray]:
         """One column of each entry."""
@@ -156,13 +202,15 @@ class Store:
             by_shard[slot.shard].append(position)
         arrays: dict[int, np.ndarray] = {}
         for shard, positions in by_shard.items():
-            path = self.folder / f"{shard}.safetensors"
+            damaged = f"{self._path(shard)}: damaged. Delete it, and its rows are extracted again."
+            if not self._is_intact(shard):
+                raise InputError(damaged)
             try:
-                with safetensors.safe_open(path, "numpy") as file:
+                with safetensors.safe_open(self._path(shard), "numpy") as file:
                     rows = file.get_slice(column)
                     for at in positions:
                         _, first, count, _ = slots[at]
                         arrays[at] = rows[first : first + count] if count else file.get_tensor(column)[:0].copy()
-            except safetensors.SafetensorError as error:
-                raise InputError(f"{path}: damaged ({error}). Delete it, and its rows are extracted again.") from None
+            except safetensors.SafetensorError:
+                raise InputError(damaged) from None
         return [arrays[position] for position in range(len(slots))]

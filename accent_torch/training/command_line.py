@@ -1,12 +1,11 @@
 """The Lightning CLI behind every command that takes a recipe or a checkpoint."""
 
 import logging
+import os
 import re
-import signal
-import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -17,19 +16,20 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from accent_torch.errors import InputError
+from accent_torch.errors import InputError, Stopped
 from accent_torch.extraction.passes import Pass
 from accent_torch.extraction.progress import progress
-from accent_torch.extraction.resources import choose_device, usable_cores
+from accent_torch.extraction.resources import choose_device, launched_ranks, started_by_srun, usable_cores
 from accent_torch.extraction.workspace import Workspace
 from accent_torch.media.batches import MediaBatch
 from accent_torch.ops.precision import named_dtype
 from accent_torch.training.module import AccentModule, MediaDataModule, StoreWriter
-from accent_torch.training.tuning import early_stopping
+from accent_torch.training.tuning import KeepSigterm, early_stopping
 
 # Lightning's advice on things that are deliberate here.
 _EXPECTED_WARNINGS = (
@@ -55,17 +55,6 @@ def gather(value: Any) -> list[Any]:
     values = [None] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value)
     return values
-
-
-class _DefaultSigterm(Callback):
-    """Lightning takes SIGTERM over, and its predict loop would then run on as if nothing had happened."""
-
-    def setup(self, *_: Any, **__: Any) -> None:
-        self.handler = signal.getsignal(signal.SIGTERM)
-
-    def on_predict_start(self, *_: Any) -> None:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self.handler)
 
 
 class AccentCLI(LightningCLI):
@@ -103,7 +92,7 @@ class AccentCLI(LightningCLI):
         settings = self.config_init.trainer
         given = settings.callbacks if isinstance(settings.callbacks, list) else list(filter(None, [settings.callbacks]))
         self._own_bar = any(isinstance(callback, ProgressBar) for callback in given)
-        ours: list[Callback] = [StoreWriter(), _DefaultSigterm()]
+        ours: list[Callback] = [StoreWriter(), KeepSigterm()]
         if settings.accelerator in ("auto", "gpu", "cuda", "mps"):
             settings.accelerator = "cpu" if choose_device(settings.accelerator).type == "cpu" else "gpu"
         if named_dtype(settings.precision) in (torch.float16, torch.bfloat16):  # the heads are never cast
@@ -111,6 +100,10 @@ class AccentCLI(LightningCLI):
         if settings.strategy in ("auto", "ddp") and (str(settings.devices) != "1" or settings.num_nodes > 1):
             # Ranks wait for each other only once a pass ends, which on a large corpus can be hours apart.
             settings.strategy = DDPStrategy(timeout=timedelta(days=7))
+        if "SLURM_NTASKS" in os.environ and not started_by_srun() and "TORCHELASTIC_RUN_ID" not in os.environ:
+            if settings.num_nodes > 1:
+                raise InputError("Several nodes need a process on each. Start the command with `srun`.")
+            settings.plugins = settings.plugins or [LightningEnvironment()]
         if self._fine_tunes and settings.max_epochs:
             folder = Path(self.config["out"])
             usual = early_stopping(), ModelCheckpoint(folder / "checkpoints", "last", enable_version_counter=False)
@@ -119,11 +112,20 @@ class AccentCLI(LightningCLI):
         settings.callbacks = [*given, *ours]
         return super().instantiate_trainer(**kwargs)
 
-    def launch(self) -> Workspace:
+    @contextmanager
+    def launch(self) -> Iterator[Workspace]:
         """Start the other ranks. The workspace, which has no root yet, runs its passes through the trainer."""
         trainer, strategy, corpus = self.trainer, self.trainer.strategy, self.datamodule.corpus
         if isinstance(strategy.launcher, _MultiProcessingLauncher):
             raise InputError("Each rank must run the whole command. Give --trainer.strategy ddp, or leave it out.")
+        ranks = trainer.num_devices * trainer.num_nodes
+        if (launched := launched_ranks()) != ranks and (
+            launched > 1 or (started_by_srun() and "TORCHELASTIC_RUN_ID" not in os.environ)
+        ):
+            raise InputError(
+                f"{launched} processes were started for {ranks} devices. "
+                "Make --trainer.devices times --trainer.num_nodes equal that."
+            )
         strategy.connect(self.model)
         if strategy.launcher:
             strategy.launcher.launch(lambda: None, trainer=trainer)
@@ -133,7 +135,12 @@ class AccentCLI(LightningCLI):
         hidden = self._own_bar or trainer.progress_bar_callback is None or not trainer.is_global_zero
         precision = named_dtype(trainer.precision) if self.config.trainer.precision else None
         place = trainer.global_rank, trainer.world_size
-        return Workspace(Path(), corpus, *place, gather, partial(progress, hidden=hidden), self._predict, precision)
+        try:
+            yield Workspace(Path(), corpus, *place, gather, partial(progress, hidden=hidden), self._predict, precision)
+        except Stopped as stop:
+            if strategy.launcher:
+                strategy.launcher.kill(stop.signal)
+            raise
 
     def _predict(self, work: Pass, batches: Iterator[MediaBatch]) -> None:
         self.model.work, self.datamodule.batches = work, batches

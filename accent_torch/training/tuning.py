@@ -1,10 +1,12 @@
 """Fine-tuning a solved model by gradient, as a Lightning job."""
 
+import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor, nn
@@ -21,6 +23,20 @@ _STEPS_PER_EPOCH = 5
 _EPISODES_PER_STEP = 4
 _LEAST_GAIN = 1e-4
 StepBatch = list[list[Episode]]  # for each stream
+
+
+class KeepSigterm(Callback):
+    """Lightning takes SIGTERM over. It would then end training with exit status 0, and let a predict loop run on."""
+
+    def setup(self, *_: Any, **__: Any) -> None:
+        self.handler = signal.getsignal(signal.SIGTERM)
+
+    def on_predict_start(self, *_: Any) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self.handler)
+
+    def on_train_start(self, *_: Any) -> None:
+        self.on_predict_start()
 
 
 def early_stopping() -> EarlyStopping:
@@ -113,7 +129,7 @@ def fold_trainer(outer: Trainer) -> Trainer:
         accelerator=device.type,
         devices=1 if device.index is None else [device.index],
         plugins=[LightningEnvironment()],
-        callbacks=[stopping],
+        callbacks=[stopping, KeepSigterm()],
         max_epochs=outer.max_epochs,
         gradient_clip_val=outer.gradient_clip_val,
         num_sanity_val_steps=0,

@@ -43,7 +43,7 @@ def test_a_users_lexicon_adds_to_english_or_replaces_it(tmp_path):
     assert english.pronunciations("xqzzy") == [("Z", "IH"), ("S", "IY")]
     assert [len(english.pronunciations(word)) for word in ("tomato", "cat")] == [1, 1]
     (tmp_path / "b.dict").write_text("Größe\t0.99\t0.1\tɡ ʁ øː s ə\n", encoding="utf-8")
-    german = Lexicon(read_lexicon(tmp_path / "b.dict"), english=False)
+    german = Lexicon(read_lexicon(tmp_path / "b.dict"), language="xx")
     assert [german.pronunciations(word) for word in german.words("Größe: cat 3")] == [
         [("ɡ", "ʁ", "øː", "s", "ə")],
         [],
