@@ -5,9 +5,13 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from support import write_encoder
+from support import run, write_encoder
 
 from accent_torch.data.synthetic import write_corpus
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have a core each
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -54,6 +58,13 @@ def unseen(tmp_path_factory):
 def store(tmp_path_factory):
     """For the features of `corpus`, so that they are extracted once."""
     return tmp_path_factory.mktemp("store")
+
+
+@pytest.fixture(scope="session")
+def phonetic_model(corpus, store, tmp_path_factory):
+    out = tmp_path_factory.mktemp("model")
+    assert run("fit", config="phonetic", data_manifest=corpus, data_store=store, out=out) == 0
+    return out / "model.ckpt"
 
 
 @pytest.fixture(scope="session")

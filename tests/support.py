@@ -15,6 +15,7 @@ from accent_torch.errors import Failure
 from accent_torch.extraction.resources import Resources
 from accent_torch.extraction.workspace import Workspace
 from accent_torch.formats.alignments import read_intervals
+from accent_torch.media.audio import read_audio
 from accent_torch.ops.memory import limited_to
 
 
@@ -188,3 +189,19 @@ def write_whisper(folder):
     model.save_pretrained(folder)
     (folder / "vocab.json").write_text(json.dumps({f"Ġ{chr(97 + n)}": n for n in range(26)}))
     return str(folder)
+
+
+def sound_of(row, rate=16000):
+    return np.concatenate(list(read_audio(Path(row["path"]), rate)))
+
+
+def predicted(model, rows, folder, **options):
+    """What `predict` writes for these rows."""
+    run(
+        "predict",
+        ckpt_path=model,
+        data_manifest=write_records(folder / "given.csv", rows),
+        out=folder / "p.csv",
+        **options,
+    )
+    return read_csv(folder / "p.csv")

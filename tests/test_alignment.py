@@ -1,5 +1,5 @@
 import json
-import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +18,7 @@ from accent_torch.alignment.outputs import textgrid_names
 from accent_torch.data.manifest import Row
 from accent_torch.formats.alignments import read_intervals
 from accent_torch.media.audio import read_audio
+from accent_torch.model.classifier import Classifier
 from accent_torch.phonetics.lexicon import Lexicon
 
 SPELLING = {"M": "m", "L": "l", "S": "s", "AA": "a", "IY": "i", "UW": "u", "EH": "e"}
@@ -78,9 +79,13 @@ def test_a_saved_aligner_with_a_span_an_unknown_word_and_a_wrong_transcript(writ
     assert spoken(tmp_path / "out/outside.TextGrid")[0].start == pytest.approx(0.4, abs=0.03)
 
     assert run("align", out=tmp_path / "out", **options) == 0
-    os.utime(edited := tmp_path / "out" / span["textgrid"], (0, edited.stat().st_mtime + 60))
-    assert run("align", out=tmp_path / "out", **options) == 1
-    assert "edited since" in capsys.readouterr().err
+    edited = tmp_path / "out" / span["textgrid"]
+    edited.write_text(edited.read_text().replace('"M"', '"N"'))
+    shutil.copytree(tmp_path / "out", tmp_path / "copy", copy_function=shutil.copy)  # which gives new file times
+    for folder in ("out", "copy"):
+        assert run("align", out=tmp_path / folder, **options) == 1
+        assert "edited since" in capsys.readouterr().err
+        assert '"N"' in (tmp_path / folder / span["textgrid"]).read_text()
 
 
 def test_ids_stay_inside_the_folder_and_apart():
@@ -103,13 +108,13 @@ def test_no_aligner_hears_a_speaker_that_its_folds_score(written, tmp_path, monk
 
     monkeypatch.setattr(steps, "_training_sample", spy)
     monkeypatch.setattr(steps, "MIN_TRAINING_SECONDS", 10)
-    used, score = {}, accent_torch.classifier.Classifier.score
+    used, score = {}, Classifier.score
 
     def scoring(self, part):
-        used[part.rows[0].speaker] = part.rows[0].aligned.key.split("/")[0]
+        used[part.rows[0].speaker] = part.rows[0].aligned.split("/")[0]
         return score(self, part)
 
-    monkeypatch.setattr(accent_torch.classifier.Classifier, "score", scoring)
+    monkeypatch.setattr(Classifier, "score", scoring)
     metrics = evaluate(
         tmp_path, config="phonetic", protocol="loso", model_aligner_labels="[synthetic-round]", **written
     )
@@ -122,9 +127,19 @@ def test_no_aligner_hears_a_speaker_that_its_folds_score(written, tmp_path, monk
 
 @pytest.mark.parametrize("given", [True, False])
 def test_a_checkpoint_aligns_new_transcripts_by_itself(corpus, written, tmp_path, given):
-    assert run("fit", config="phonetic", out=tmp_path, **written | ({"data_manifest": corpus} if given else {})) == 0
+    spelt = read_csv(written["data_manifest"])
+    learnt = write_records(tmp_path / "learnt.csv", (records(corpus) if given else spelt)[:20])
+    assert run("fit", config="phonetic", out=tmp_path, **written | {"data_manifest": learnt}) == 0
     assert str(written["model_aligner_lexicon"]) not in str(torch.load(tmp_path / "model.ckpt")["aligner"])
-    assert run("test", ckpt_path=tmp_path / "model.ckpt", data_manifest=written["data_manifest"], out=tmp_path) == 0
+    assert (
+        run(
+            "test",
+            ckpt_path=tmp_path / "model.ckpt",
+            data_manifest=write_records(tmp_path / "m.csv", spelt[20:]),
+            out=tmp_path,
+        )
+        == 0
+    )
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert (metrics["uar"], metrics["failed"]) == (1, 0)
 

@@ -16,11 +16,9 @@ from accent_torch.formats.outputs import RECORD
 from accent_torch.model.classifier import Classifier
 
 
-@pytest.fixture(scope="module")
-def model(corpus, store, tmp_path_factory):
-    out = tmp_path_factory.mktemp("model")
-    assert run("fit", config="phonetic", data_manifest=corpus, data_store=store, out=out) == 0
-    return out / "model.ckpt"
+@pytest.fixture
+def model(phonetic_model):
+    return phonetic_model
 
 
 def with_splits(corpus):

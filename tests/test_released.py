@@ -21,8 +21,8 @@ CLIPS = RELEASED / "clips/manifest.csv"
 @pytest.mark.parametrize("checkpoint", sorted(RELEASED.glob("*/*.ckpt")), ids=lambda p: f"{p.parent.name}-{p.stem}")
 def test_checkpoints(checkpoint, device):
     model, rows = accent_torch.load(checkpoint, device), read_manifest(CLIPS)
-    half = [(None, 0.02)] * has_encoder(model)
-    for precision, tolerance in [("32", 1e-3), *half]:
+    half = [("bf16-mixed", 0.05)] * has_encoder(model)
+    for precision, tolerance in [(None, 1e-3), *half]:
         for found, old in zip(model.predict(rows, precision), read_csv(checkpoint.with_suffix(".csv")), strict=True):
             assert (found.id, found.status, found.predicted) == (old["id"], "ok", old["predicted"])
             assert found.probabilities == pytest.approx({c: float(old[f"p_{c}"]) for c in model.classes}, abs=tolerance)

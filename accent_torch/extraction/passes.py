@@ -141,11 +141,7 @@ class Pass(ABC):
                 self.check(features, state)
             except ItemError as error:
                 failure = error.failure
-        self.store.record(
-            self.rows[index].id,
-            row.end.failure_key if failure else row.end.key,
-            failure or (features and features | (row.end.extras or {})),
-        )
+        self.store.record(self.rows[index].id, row.end.failure_key if failure else row.end.key, failure or features)
         self.results[index] = failure or row.end.key
         self.advance()
 

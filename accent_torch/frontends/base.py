@@ -23,11 +23,14 @@ class FrontEnd(Configurable, ABC):
     phones_needed: str = ""  # "always", or only "to fit" the head; rows without an alignment then get an automatic one
     half_types: tuple[torch.dtype, ...] = ()  # those in which its networks may run, the best first
     precision: torch.dtype | None = None  # the user's choice, which extraction passes on
+    exact_by_default = False
 
     @property
     def dtype(self) -> torch.dtype:
         """What its networks run in."""
-        return self.precision if self.precision and self.half_types else native_dtype(self.device, self.half_types)
+        if self.precision and self.half_types:
+            return self.precision
+        return torch.float32 if self.exact_by_default else native_dtype(self.device, self.half_types)
 
     def fingerprint(self) -> dict[str, Any]:
         """Everything about this front end that its features depend on."""

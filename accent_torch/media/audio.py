@@ -54,6 +54,13 @@ def _check_samples(block: Samples) -> None:
         raise ItemError("damaged file", f"a few samples are {peak:.2g} times full scale")
 
 
+def _check_in_step(samples: NDArray[np.generic]) -> None:
+    """After a lost byte, loud speech is white noise that fills the whole scale and, unlike clipped speech, evenly."""
+    pairs = samples[: len(samples) // 32 * 32].reshape(-1, 32)[:, :2].astype(np.float32) / 256**samples.itemsize * 2
+    if len(pairs) >= 128 and np.abs(np.diff(pairs)).mean() > 0.25 and (np.abs(pairs) > 0.99).mean() < 0.03:
+        raise ItemError("damaged file", "it turns to noise at full scale, as it does when a byte is lost")
+
+
 def _resampled(
     container: InputContainer, stream: av.AudioStream, rate: int, start: float, end: float
 ) -> Iterator[tuple[int, Samples]]:
@@ -66,6 +73,8 @@ def _resampled(
         blocks: list[av.AudioFrame] = []
         if resampler and (frame := waiting.read()):
             frame.pts = None
+            if stream.codec_context.name.startswith("pcm_s") and frame.format.name in ("s16", "s32"):
+                _check_in_step(frame.to_ndarray().reshape(frame.samples, -1)[:, 0])
             blocks += resampler.resample(frame)
         if resampler and to_the_end:
             blocks += resampler.resample(None)

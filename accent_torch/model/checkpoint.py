@@ -51,6 +51,8 @@ def _model(checkpoint: dict[str, Any]) -> Model:
     model = Fusion(*streams) if len(streams) > 1 else streams[0]
     for part in (model, *streams):
         part.classes, part.speakers = checkpoint["classes"], checkpoint["speakers"]
+    for stream in streams:
+        stream.frontend.exact_by_default = checkpoint["format_version"] < 3  # so that it gives the answers that it gave
     return model
 
 

@@ -1,4 +1,4 @@
-"""Whether the face after a cut in the video is the one from before it. This compares pictures, and recognises nobody."""
+"""Whether the face after a cut is the one from before it. This compares pictures, and recognises nobody."""
 
 from typing import NamedTuple
 

@@ -104,6 +104,8 @@ class AccentCLI(LightningCLI):
             if settings.num_nodes > 1:
                 raise InputError("Several nodes need a process on each. Start the command with `srun`.")
             settings.plugins = settings.plugins or [LightningEnvironment()]
+        elif started_by_srun() and launched_ranks() > 1 and not {"SLURM_NTASKS_PER_NODE", "WORLD_SIZE"} & {*os.environ}:
+            raise InputError("Give `srun` --ntasks-per-node in place of --ntasks, equal to --trainer.devices.")
         if self._fine_tunes and settings.max_epochs:
             folder = Path(self.config["out"])
             usual = early_stopping(), ModelCheckpoint(folder / "checkpoints", "last", enable_version_counter=False)

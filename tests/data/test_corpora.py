@@ -28,12 +28,11 @@ def test_folders(tmp_path):
 
 
 def test_common_voice_keeps_quotation_marks(tmp_path):
-    table = (
-        'client_id\tpath\tsentence\taccents\na\t1.mp3\t"Hello\tScottish\nb\t2\tBye" then\tWelsh,Other\nc\t3.mp3\tx\t\n'
-    )
+    table = 'client_id\tpath\tsentence\taccents\na\t1.mp3\t"Hello\tScottish\n'
+    table += 'b\t2\tBye" then\tWelsh (north, west)\nc\t3.mp3\tx\t\n'
     assert listed(tmp_path, "common-voice", {"validated.tsv": table}, "transcript") == [
         ("c/clips/1.mp3", "a", "Scottish", '"Hello'),
-        ("c/clips/2.mp3", "b", "Welsh,Other", 'Bye" then'),
+        ("c/clips/2.mp3", "b", "Welsh (north, west)", 'Bye" then'),
     ]
 
 

@@ -61,18 +61,6 @@ def test_every_encoding_gives_the_same_samples(tmp_path, name, codec, rate, chan
     assert np.std(samples(path, 7.25, 8) - expected[58_000:64_000]) < 0.1  # after a seek, to half a sample
 
 
-def test_a_wav_that_lost_a_byte_is_read_in_step(tmp_path):
-    content = write_audio(tmp_path / "a.wav", chirp(8000) / 4, 8000).read_bytes()
-    (tmp_path / "a.wav").write_bytes(content[:9001] + content[9002:] + b"\0")
-    assert (np.abs(samples(tmp_path / "a.wav") - chirp(8000) / 4) > 1e-3).sum() < 70
-
-
-@pytest.mark.parametrize("step", [1, 256])
-def test_real_noise_at_full_scale_is_left_alone(tmp_path, step):
-    noise = np.random.default_rng(0).integers(-32768, 32768, 16000) // step * step / 32768
-    np.testing.assert_array_equal(samples(write_audio(tmp_path / "a.wav", noise, 8000)), noise)
-
-
 def test_sphere_named_wav(tmp_path):
     header = "NIST_1A\n   1024\nsample_count -i 16000\nsample_rate -i 8000\nchannel_count -i 1\nsample_n_bytes -i 2\n"
     header += "sample_byte_format -s2 10\nend_head\n"

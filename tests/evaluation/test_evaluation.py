@@ -42,11 +42,13 @@ def test_holdout_is_balanced_by_class_and_gender():
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("abc")), min_size=1))
 def test_metrics_match_scikit_learn(pairs):
     predictions = [Prediction(Row("", "", label=label), {predicted: 1.0}) for label, predicted in pairs]
-    metrics = measure([*predictions, Prediction(Row("", "", label="a"), {}, Failure("why"))], "abc")
     truth, predicted = zip(*pairs, strict=True)
+    metrics = measure([*predictions, Prediction(Row("", "", label=truth[0]), {}, Failure("why"))], "abc")
     assert metrics["uar"] == pytest.approx(sklearn.metrics.balanced_accuracy_score(truth, predicted))
     assert metrics["accuracy"] == pytest.approx(sklearn.metrics.accuracy_score(truth, predicted))
-    assert metrics["mean_f1"] == pytest.approx(sklearn.metrics.f1_score(truth, predicted, average="macro"))
+    assert metrics["mean_f1"] == pytest.approx(
+        sklearn.metrics.f1_score(truth, predicted, labels=sorted(set(truth)), average="macro")
+    )
     assert metrics["confusion"] == sklearn.metrics.confusion_matrix(truth, predicted, labels=list("abc")).tolist()
     assert (metrics["scored"], metrics["failed"]) == (len(pairs), 1)
 

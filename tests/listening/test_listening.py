@@ -9,15 +9,17 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import sklearn.metrics
+import torch
 from playwright.sync_api import sync_playwright
 from support import evaluate, read_csv, records, run, write_records
 
 from accent_torch.errors import InputError
 from accent_torch.listening.analysis import alpha, compare, effects, kappa
-from accent_torch.listening.answers import Answer, Segment, read_answers, write_key
+from accent_torch.listening.answers import Answer, Segment, _listener, read_answers, write_key
 from accent_torch.media.audio import read_audio
 
 LABELS = ["</script><b>rönd", '=1+1, "wide"']
+FAST = 'addEventListener("play", (event) => { event.target.playbackRate = 16; }, true)'
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
 
@@ -64,6 +66,7 @@ def test_a_browser_takes_the_test_by_keyboard_and_the_answers_reach_the_report(b
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True)
         page.on("pageerror", lambda error: errors.append(error))
+        page.add_init_script(FAST)
         page.goto((built / "test/index.html").as_uri())
         for name, mistakes in (("simulated <i>1", 0), ("=simulated 2", 6)):
             page.keyboard.type(name)
@@ -76,7 +79,7 @@ def test_a_browser_takes_the_test_by_keyboard_and_the_answers_reach_the_report(b
                     page.reload()
                     page.keyboard.press("p")
                 assert page.inner_text("#count") == f"{name}: {position + 1} of 12"
-                page.wait_for_function("plays > 0")
+                page.wait_for_function("heard")
                 orders[-1].append(page.get_attribute("audio", "src").removeprefix("audio/").removesuffix(".wav"))
                 right = truth[orders[-1][-1]]
                 page.keyboard.type(f"{3 - right if position >= 12 - mistakes else right}4\n")
@@ -109,12 +112,23 @@ def test_the_model_is_scored_on_the_segments_that_listeners_heard(built, tmp_pat
     # With the labels of some speakers swapped, the model makes mistakes to compare.
     mixed = [row | {"label": LABELS[number // 2 % 3 % 2]} for number, row in enumerate(rows.values())]
     assert run("fit", config="phonetic-paper", data_manifest=write_records(tmp_path / "mixed.csv", mixed), **data) == 0
+    forgetful = torch.load(tmp_path / "model.ckpt")  # so that it may be scored on its own recordings
+    forgetful["state_dict"]["learnt"] = torch.empty(0)
+    torch.save(forgetful, tmp_path / "model.ckpt")
     data |= {"ckpt_path": tmp_path / "model.ckpt", "shortcuts": False}
     assert run("test", data_manifest=write_records(tmp_path / "spans.csv", spans), **data) == 0
     expected = json.loads((tmp_path / "metrics.json").read_text())["uar"]
     data |= {"listening_key": built / "test-key.csv", "answers": answers}
     assert run("test", data_manifest=built / "m.csv", **data) == 0
     assert json.loads((tmp_path / "metrics.json").read_text())["listening"]["model"] == pytest.approx(expected)
+    write_records(answers, [row | {"position": n + 1} for n, row in enumerate(read_csv(answers)[:3])])
+    assert run("test", data_manifest=built / "m.csv", **data) == 0
+    assert [row["time into test"] for row in read_csv(tmp_path / "report-files/time-into-test.csv")] == [
+        "first quarter"
+    ]
+    assert {row["segment"] for row in read_csv(tmp_path / "report-files/left-out-segments.csv")} >= {
+        k["segment"] for k in key[3:]
+    }
     assert run("test", data_manifest=tmp_path / "mixed.csv", **data) == 1
 
 
@@ -171,3 +185,95 @@ def test_a_planted_effect_of_length_is_found_and_no_other():
     assert [name for name, lead in leads.items() if not lead.low < 0 < lead.high] == ["segment-length"]
     assert leads["segment-length"].value == pytest.approx(4 / 15, abs=0.06)
     assert compare(answers, []).judges[0].uar.value == pytest.approx(np.mean([a.right for a in answers]))
+
+
+@pytest.fixture(params=[(1100, 800), (360, 560)], ids=["desktop", "phone"])
+def page(request):
+    if CHROMIUM is None:
+        pytest.skip("no Chromium on the path")
+    errors = []
+    with sync_playwright() as playwright:
+        size = dict(zip(("width", "height"), request.param, strict=True))
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True, viewport=size)
+        page.set_default_timeout(10_000)
+        page.on("pageerror", lambda error: errors.append(error))
+        yield page
+    assert not errors
+
+
+def start(page, name):
+    page.fill("[name=listener]", name)
+    page.fill("[name=language]", "none")
+    page.click("#welcome button")
+
+
+def answer(page):
+    page.check("[name=accent][value='1']")
+    page.check("[name=strength][value='3']")
+    page.click("#next")
+
+
+@pytest.mark.parametrize(("first", "again"), [("Anna Straße", " anna  STRASSE"), ("007", "7")])
+def test_anyone_can_start_or_resume_and_names_have_one_rule(built, page, first, again):
+    page.add_init_script(FAST)
+    page.goto((built / "test/index.html").as_uri())
+    start(page, first)
+    page.wait_for_function("heard")
+    answer(page)
+    page.reload()
+    for name, button, count in (
+        (again, "#rename", None),
+        ("Ben", None, "Ben: 1 of 12"),
+        (again, "#resume", f"{first}: 2 of 12"),
+    ):
+        if page.is_visible("#trial"):
+            page.click("#trial .another")
+        start(page, name)
+        if button:
+            assert f'1 answers here as "{first}"' in page.inner_text("#question")
+            page.click(button)
+        assert page.inner_text("#count") == count if count else page.is_visible("#welcome")
+    assert _listener(first) == _listener(again) != _listener("Ben")
+
+
+def test_a_clip_is_heard_first_and_the_message_is_in_view(built, page):
+    page.goto((built / "test/index.html").as_uri())
+    page.evaluate("HTMLMediaElement.prototype.play = () => Promise.reject(); 0")  # as on a phone after a reload
+    start(page, "simulated")
+    answer(page)
+    box = page.locator("#problem").bounding_box()
+    assert page.inner_text("#problem").startswith("Listen first")
+    assert 0 <= box["y"] <= box["y"] + box["height"] <= page.viewport_size["height"] + 1
+    page.reload()
+    page.evaluate("audio.defaultPlaybackRate = audio.playbackRate = 0.1")
+    page.click("#play")
+    page.wait_for_function("plays > 0")
+    answer(page)
+    assert (page.inner_text("#count"), page.inner_text("#problem")) == (
+        "simulated: 1 of 12",
+        "Listen to the end first.",
+    )
+
+
+def test_a_key_goes_to_the_open_question_and_a_missing_sound_can_be_skipped(built, page, tmp_path):
+    folder = shutil.copytree(built / "test", tmp_path / "test")
+    page.add_init_script(FAST)
+    page.goto((folder / "index.html").as_uri())
+    start(page, "simulated")
+    (folder / "audio" / f"{page.evaluate('sitting.order[1]')}.wav").unlink()
+    page.wait_for_function("heard")
+    page.check("[name=accent][value='2']")
+    page.keyboard.type("1\n")
+    page.click("#skip")
+    assert page.inner_text("#count") == "simulated: 3 of 12"
+    with page.expect_download() as download:
+        page.click("#trial .save")
+    (found,) = read_answers(download.value.path(), built / "test-key.csv")
+    assert (found.accent, found.strength) == (LABELS[1], 1)
+
+
+def test_a_reports_charts_can_be_read_and_the_page_fits(built, page, tmp_path):
+    evaluate(tmp_path, config="phonetic", data_manifest=built / "m.csv", folds=2, shortcuts=False)
+    page.goto((tmp_path / "report.html").as_uri())
+    assert min(page.eval_on_selector_all("img", "all => all.map(one => one.width / one.naturalWidth)")) > 0.65
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")

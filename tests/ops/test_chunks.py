@@ -10,6 +10,14 @@ from accent_torch.ops.chunks import in_chunks, joined
 from accent_torch.ops.memory import budget, limited_to, within_memory
 
 
+@pytest.fixture(autouse=True)
+def two_cores():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(params=[nullcontext, thread_for_each_core])
 def threads(request):
     with request.param():

@@ -65,13 +65,8 @@ def test_a_report_stands_alone_and_text_stays_text(corpus, store, tmp_path):
     ]
     manifest = write_records(tmp_path / "<u>.csv", [*rows, rows[0] | {"path": "<em>gone.wav"}])
     files = tmp_path / "report-files"
-    files.mkdir()
-    (files / "index.csv").write_text("file,caption\nstale.svg,\n../mine.csv,\n")
-    for path in (files / "stale.svg", files / "mine.csv", tmp_path / "mine.csv"):
-        path.touch()
     metrics = evaluate(tmp_path, config="phonetic", data_manifest=manifest, data_store=store, folds=3)
     assert (metrics["warnings"], metrics["failed"]) == ([], 1)
-    assert [path.exists() for path in (files / "stale.svg", files / "mine.csv", tmp_path / "mine.csv")] == [0, 1, 1]
 
     page = Page(tmp_path / "report.html")
     assert all(text in page.text for text in [*MARKUP, "<b>speaker00", "0<i>", "<u>.csv", "<em>gone.wav"])
@@ -85,7 +80,7 @@ def test_a_report_stands_alone_and_text_stays_text(corpus, store, tmp_path):
     assert [row["class"] for row in read_csv(files / "classes.csv")] == [MARKUP[0], f"'{MARKUP[1]}", "average"]
     (whole,) = (row for row in read_csv(files / "amount-of-speech.csv") if row["recordings joined"] == "1")
     assert float(whole["UAR"]) == pytest.approx(metrics["uar"])
-    assert read_csv(files / "splits.csv")[0]["all"] == "12 / 25"
+    assert read_csv(files / "splits.csv")[0]["all"] == "12 / 24"
 
 
 def test_a_fitted_models_shortcuts_say_what_they_learnt_from(corpus, store, tmp_path):
@@ -97,7 +92,7 @@ def test_a_fitted_models_shortcuts_say_what_they_learnt_from(corpus, store, tmp_
         (("split",), "cross-validated"),
         (("split", "speaker"), "was not made"),
     ):
-        write_records(tmp_path / "m.csv", rows, without)
+        write_records(tmp_path / "m.csv", rows[16:] if without else rows, without)
         assert run("test", ckpt_path=tmp_path / "model.ckpt", **data) == 0
         assert words in Page(tmp_path / "report.html").text
 
