@@ -55,9 +55,11 @@ def _check_samples(block: Samples) -> None:
 
 
 def _check_in_step(samples: NDArray[np.generic]) -> None:
-    """After a lost byte, loud speech is white noise that fills the whole scale and, unlike clipped speech, evenly."""
-    pairs = samples[: len(samples) // 32 * 32].reshape(-1, 32)[:, :2].astype(np.float32) / 256**samples.itemsize * 2
-    if len(pairs) >= 128 and np.abs(np.diff(pairs)).mean() > 0.25 and (np.abs(pairs) > 0.99).mean() < 0.03:
+    """After a lost byte, speech is white noise at full scale. A loud tone is not white, and clipping is at the ends."""
+    runs = samples[: len(samples) // 32 * 32].reshape(-1, 32)[:, :3].astype(np.float32) / 256**samples.itemsize * 2
+    if len(runs) < 128 or (power := np.square(runs).mean()) < 0.12 or (np.abs(runs) > 0.99).mean() > 0.03:
+        return
+    if np.abs((runs[:, :1] * runs[:, 1:]).mean(0)).max() < 0.2 * power:
         raise ItemError("damaged file", "it turns to noise at full scale, as it does when a byte is lost")
 
 

@@ -198,3 +198,9 @@ def test_a_decoder_that_hangs_or_crashes_costs_one_row(name, reason):
     decoder.timeout_seconds = 60
     assert list(decoder.read(Row("next", ""))) == ["next"]
     decoder.close()
+
+
+@pytest.mark.parametrize("hertz", [1000, 2000, 4000, 7000])
+def test_a_loud_tone_is_not_taken_for_damage(tmp_path, hertz):
+    path = write_audio(tmp_path / "a.wav", 0.9 * np.sin(np.arange(16000) * 2 * np.pi * hertz / 16000 + 1))
+    assert sum(map(len, read_audio(path, 16000))) == 16000
