@@ -27,6 +27,7 @@ function recall(entry) {
 
 function remember() {
   try {
+    history.replaceState(sitting, ""); // Chromium now and then gives a local page an empty storage for one load
     if (sitting) localStorage.setItem(storeName + entryOf(sitting.listener), JSON.stringify(sitting));
     localStorage.setItem(storeName, JSON.stringify(sitting && sitting.listener));
   } catch {
@@ -155,5 +156,8 @@ for (const button of document.querySelectorAll(".save")) button.addEventListener
 for (const button of document.querySelectorAll(".another, #rename")) button.addEventListener("click", () => begin(null));
 
 const last = recall("");
-sitting = last === null ? null : recall(entryOf(last));
+const own = history.state;
+const kept = own ? recall(entryOf(own.listener)) : last === null ? null : recall(entryOf(last));
+sitting = own && !(kept && kept.answers.length > own.answers.length) ? own : kept;
+if (sitting) remember();
 show();

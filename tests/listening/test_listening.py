@@ -19,6 +19,7 @@ from accent_torch.listening.answers import Answer, Segment, _listener, read_answ
 from accent_torch.media.audio import read_audio
 
 LABELS = ["</script><b>rönd", '=1+1, "wide"']
+STEADY_STORAGE = ["--allow-file-access-from-files"]  # without it, some loads of a local page see an empty storage
 FAST = 'addEventListener("play", (event) => { event.target.playbackRate = 16; }, true)'
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 
@@ -64,7 +65,7 @@ def test_a_browser_takes_the_test_by_keyboard_and_the_answers_reach_the_report(b
     truth = {row["segment"]: 1 + row["label"].startswith("'=") for row in read_csv(built / "test-key.csv")}
     orders, errors = [], []
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True)
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=STEADY_STORAGE).new_page(offline=True)
         page.on("pageerror", lambda error: errors.append(error))
         page.add_init_script(FAST)
         page.goto((built / "test/index.html").as_uri())
@@ -194,7 +195,9 @@ def page(request):
     errors = []
     with sync_playwright() as playwright:
         size = dict(zip(("width", "height"), request.param, strict=True))
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True, viewport=size)
+        page = playwright.chromium.launch(executable_path=CHROMIUM, args=STEADY_STORAGE).new_page(
+            offline=True, viewport=size
+        )
         page.set_default_timeout(10_000)
         page.on("pageerror", lambda error: errors.append(error))
         yield page
@@ -234,6 +237,18 @@ def test_anyone_can_start_or_resume_and_names_have_one_rule(built, page, first, 
             page.click(button)
         assert page.inner_text("#count") == count if count else page.is_visible("#welcome")
     assert _listener(first) == _listener(again) != _listener("Ben")
+
+
+def test_a_reload_that_finds_the_storage_empty_loses_nothing(built, page):
+    page.add_init_script(FAST)
+    page.goto((built / "test/index.html").as_uri())
+    start(page, "simulated")
+    page.wait_for_function("heard")
+    answer(page)
+    page.evaluate("localStorage.clear()")
+    page.reload()
+    assert page.inner_text("#count") == "simulated: 2 of 12"
+    assert page.evaluate("recall(entryOf('simulated')).answers.length") == 1
 
 
 def test_a_clip_is_heard_first_and_the_message_is_in_view(built, page):
