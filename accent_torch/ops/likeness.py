@@ -7,7 +7,7 @@ import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
-_ALIKE_LEVELS, _ALIKE_DEVIATIONS = 3.7, 0.17
+_LEAST_CORRELATION = 0.91
 
 
 def face_shading(
@@ -22,20 +22,21 @@ def face_shading(
 
 
 class Person(NamedTuple):
-    shading: np.ndarray | None = None  # when they were last seen
-    away: bool = False  # there has been a cut since then
+    shading: np.ndarray | None = None  # summed over the frames in which they were seen
+    away: bool = False  # there has been a cut since the last of those
 
 
 def strangers(shading: np.ndarray, seen: np.ndarray, cuts: np.ndarray, person: Person) -> tuple[np.ndarray, Person]:
     """For one clip, the frames with a face that come after a cut, and before any that looks like the person."""
     found = np.zeros(len(seen), bool)
+    shading = shading - shading.mean(1, keepdims=True)
+    shading /= np.linalg.norm(shading, axis=1, keepdims=True).clip(1e-6)
     for shot in np.split(np.arange(len(seen)), np.flatnonzero(cuts[1:]) + 1):
-        frames, away = shot[seen[shot]], person.shading is not None and bool(person.away or cuts[shot[0]])
-        if away and len(frames):
-            pair = shading[frames], np.array(person.shading)[None]
-            standard = [(own - own.mean(1, keepdims=True)) / own.std(1, keepdims=True).clip(1e-6) for own in pair]
-            levels, deviations = (np.median(np.abs(own - theirs), 1) for own, theirs in (pair, standard))
-            back = np.maximum.accumulate((levels < _ALIKE_LEVELS) | (deviations < _ALIKE_DEVIATIONS))
+        frames, known = shot[seen[shot]], person.shading
+        away = known is not None and bool(person.away or cuts[shot[0]])
+        if away and known is not None:
+            back = np.maximum.accumulate(shading[frames] @ known >= _LEAST_CORRELATION * np.linalg.norm(known))
             found[frames], frames = ~back, frames[back]
-        person = Person(shading[frames[-1]].copy()) if len(frames) else person._replace(away=away)
+        total = shading[frames].sum(0, dtype=float) + (0 if known is None else known)
+        person = Person(total) if len(frames) else person._replace(away=away)
     return found, person
