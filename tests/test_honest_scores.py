@@ -210,6 +210,9 @@ def test_a_small_class_is_not_missed_with_certainty(real_data, tmp_path):
     learnt = write_records(tmp_path / "m.csv", few[:3] + [row | {"label": "other"} for row in many])
     assert run("fit", config="phonetic", data_manifest=learnt, out=tmp_path) == 0
     assert np.median([float(row["p_other"]) for row in predicted(tmp_path / "model.ckpt", few[3:], tmp_path)]) < 0.9
+    two = write_records(tmp_path / "two.csv", few[:2] + [row | {"label": "other"} for row in many[::3]])
+    assert run("evaluate", config="phonetic", data_manifest=two, folds=2, shortcuts=False, out=tmp_path / "two") == 0
+    assert max(float(row["p_other"]) for row in read_csv(tmp_path / "two/predictions.csv")[:2]) < 0.9
 
 
 @pytest.mark.parametrize("spike", [1e30, 1e6, np.inf])

@@ -82,7 +82,7 @@ def _parse(path: Path, stamp: object) -> tuple[str, dict[str, list[Interval]]]:
         return "tier", _textgrid(path, text)
     if re.match(r'\s*\{\s*"', text):
         return "tier", _mfa_json(path, text)
-    if re.search(r"^\W*begin\W+end\W+label", text[:2000], re.IGNORECASE | re.MULTILINE):
+    if any({"begin", "end", "label"} <= {*re.split(r"\W+", line)} for line in text[:2000].lower().split("\n")):
         return "tier", _mfa_csv(path)
     lines = [(number, line.split()) for number, line in enumerate(text.split("\n"), 1) if line.strip(" \t\x1a")]
     if not lines:

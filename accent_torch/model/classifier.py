@@ -197,9 +197,8 @@ class Classifier(Model):
         # Going by a hash of the id, the streams of a fused model take the same rows.
         held = [item for item, fold in enumerate(folds_of) if fold in scorers]
         held.sort(key=lambda item: digest_of(corpus.rows[indices[item]].id))
-        turns: dict[str, Iterator[int]] = defaultdict(
-            itertools.count
-        )  # the classes take turns, so that a small one is not left out
+        # The classes take turns, so that a small one is not left out.
+        turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
         turn = {item: next(turns[corpus.rows[indices[item]].label]) for item in held}
         held = sorted(sorted(held, key=turn.__getitem__)[:_CALIBRATION_ITEMS])
         own, rows = targets.take(targets.labels.new_tensor(held)), [indices[item] for item in held]
@@ -214,7 +213,10 @@ class Classifier(Model):
         weights = 1 / cells.bincount()[cells]
         # Real errors rule out certainty by themselves, so the imagined one fades as they appear.
         errors = int((scores[whole].argmax(1) != own.labels[items[whole]]).sum())
-        truth = smoothed(own.labels[items], targets.classes, len(held) * (1 + errors)) * weights[:, None]
+        truth = smoothed(own.labels[items], targets.classes, len(held) * (1 + errors))
+        # A class with no speaker to hold back counts as guessed, or the others alone would make it look sure.
+        unchecked = 1 - len(turns) / targets.classes
+        truth = ((1 - unchecked) * truth + unchecked / targets.classes) * weights[:, None]
         self.calibration.fit(self.head.mean_evidence(scores, amounts), amounts, truth)
         found = self.log_probabilities(scores, amounts)[whole]
         if self.head.summed and held:

@@ -215,7 +215,7 @@ def test_l2_arctics_and_mfas_files_give_the_plain_textgrids_answer(row, phones, 
     write_records(
         tmp_path / "a.csv",
         [
-            {"Begin": a, "End": b, "Label": label, "Type": name, "Speaker": "s"}
+            {"Speaker": "s", "Label": label, "Begin": a, "End": b, "Type": name}
             for name, own in tiers.items()
             for a, b, label in own
         ],
