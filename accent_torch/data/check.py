@@ -1,5 +1,6 @@
 """Find what is wrong with a corpus."""
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -59,7 +60,7 @@ def _file_problems(rows: Sequence[Row], fingerprints: Mapping[int, Fingerprint |
     for index, row in enumerate(rows):
         for name in filter(None, (row.path, row.alignment, row.landmarks)):
             size = _size(path := row.locate(name))
-            if not size and not (size is None and name == row.landmarks and path.is_dir()):
+            if not size and not (size is None and name == row.landmarks and os.path.isdir(path)):  # noqa: PTH112
                 yield f"{row.place}: {path} is {'missing' if size is None else 'empty'}."
             elif name == row.path and isinstance(failure := fingerprints.get(index), Failure):
                 yield f"{row.place}: {row.path}: {failure}."

@@ -81,7 +81,7 @@ def _kaldi(source: Path) -> Found:
             speaker = speakers.get(name, "")
             yield Row(
                 name,
-                str(next((place for place in places if place.exists()), places[0])),
+                str(next(filter(os.path.exists, places), places[0])),
                 speaker,
                 labels.get(name) or accents.get(speaker, ""),
                 genders.get(speaker, ""),

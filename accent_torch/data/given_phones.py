@@ -34,7 +34,7 @@ def given_phones(row: Row, sample_rate: int = TIMIT_RATE, duration: float = 0.0)
             scale = min(1, TIMIT_RATE / sample_rate, key=lambda scale: abs(math.log(end * scale / duration)))
             intervals = [Interval(start * scale, end * scale, label) for start, end, label in intervals]
         return as_phones(path, intervals)
-    except InputError as error:
+    except (InputError, OSError) as error:
         raise ItemError("bad alignment", str(error)) from None
 
 

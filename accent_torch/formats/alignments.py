@@ -84,7 +84,7 @@ def _parse(path: Path, stamp: object) -> tuple[str, dict[str, list[Interval]]]:
         return "tier", _mfa_json(path, text)
     if any({"begin", "end", "label"} <= {*re.split(r"\W+", line)} for line in text[:2000].lower().split("\n")):
         return "tier", _mfa_csv(path)
-    lines = [(number, line.split()) for number, line in enumerate(text.split("\n"), 1) if line.strip(" \t\x1a")]
+    lines = [(n, fields) for n, line in enumerate(text.split("\n"), 1) if (fields := line.replace("\x1a", "").split())]
     if not lines:
         raise InputError(f"{path}: the file is empty.")
     if lines[0][1] == ["#!MLF!#"]:

@@ -1,5 +1,6 @@
 """Decode a corpus for its fingerprints alone."""
 
+import os
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from accent_torch.media.video import read_frames
 
 def _read(row: Row) -> Generator[None, None, Fingerprint]:
     """That of its sound or, if it has none, of its pictures."""
-    if not row.locate(row.path).is_file():
+    if not os.path.isfile(row.locate(row.path)):  # noqa: PTH113, since pathlib raises for too long a name
         raise ItemError("missing file")
     try:
         audio, given = AudioSpan(row, 8000), None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import write_audio, write_video
 
@@ -95,6 +95,8 @@ EDITS = st.lists(
 @pytest.mark.parametrize("name", TEXTS)
 @settings(max_examples=int(os.environ.get("ACCENT_TORCH_EXAMPLES", 120)))
 @given(edits=EDITS)
+@example(edits=[(0, 0, "\f\n")])
+@example(edits=[(0.75, 7, "9" * 400)])
 def test_text(name, edits):
     read, text = TEXTS[name]
     for place, length, inserted in edits:

@@ -370,3 +370,13 @@ def test_a_corpus_on_another_drive_gets_absolute_paths(tmp_path, monkeypatch):
     corpora.write_manifest("folders", tmp_path / "corpus", tmp_path / "m.csv")
     monkeypatch.undo()
     assert read_csv(tmp_path / "m.csv")[0]["path"] == str(tmp_path / "corpus/x/ann/a.wav")
+
+
+@pytest.mark.parametrize("column", ["path", "alignment", "landmarks"])
+def test_a_paragraph_in_place_of_a_file_name_fails_its_row_alone(row, tmp_path, capsys, column):
+    manifest = write_records(tmp_path / "m.csv", [row, row | {column: "Please call Stella. " * 20}])
+    assert run("check", manifest) == 1
+    assert "line 3" in capsys.readouterr().out
+    recipe = "visual-paper" if column == "landmarks" else "phonetic"
+    assert run("extract", config=recipe, data_manifest=manifest, out=tmp_path / "store") == 0
+    assert "1 of 2 recordings; 1 failed" in capsys.readouterr().out
