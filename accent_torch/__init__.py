@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-    from accent_torch.model.classifier import Model
+    from accent_torch.model.base import Model
     from accent_torch.store.features import FeatureStore
 
 __all__ = ["load", "open_store"]

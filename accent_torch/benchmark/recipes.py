@@ -16,7 +16,7 @@ from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
 from accent_torch.extraction.workspace import Workspace
 from accent_torch.frontends import MouthFeatures, SpeechEncoder
-from accent_torch.model.classifier import Model
+from accent_torch.model.base import Model
 
 
 def has_encoder(model: Model) -> bool:

@@ -15,7 +15,7 @@ from accent_torch.benchmark.timing import measure
 from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.data.synthetic import write_corpus
 from accent_torch.errors import InputError
-from accent_torch.model.classifier import Model
+from accent_torch.model.base import Model
 from accent_torch.ops.precision import full_precision
 
 ROWS = {"small": 24, "large": 192}

@@ -17,7 +17,7 @@ from accent_torch.errors import InputError
 from accent_torch.extraction.resources import choose_device
 from accent_torch.formats.files import as_json, write_file
 from accent_torch.formats.outputs import Outputs
-from accent_torch.model.classifier import Model
+from accent_torch.model.base import Model
 from accent_torch.model.recipe import Recipe
 
 

@@ -22,7 +22,7 @@ from accent_torch.evaluation.folds import extract_for_folds, score_folds
 from accent_torch.evaluation.papers import Variant
 from accent_torch.evaluation.study import Study
 from accent_torch.extraction.workspace import Extracted
-from accent_torch.model.classifier import Model
+from accent_torch.model.base import Model
 from accent_torch.model.predictions import Prediction
 from accent_torch.training.tuning import FineTuning, fold_trainer, refuse_if_untunable
 

@@ -19,8 +19,8 @@ from accent_torch.extraction.progress import progress
 from accent_torch.extraction.resources import Corpus, choose_device, launched_ranks
 from accent_torch.extraction.workspace import Extracted, Workspace
 from accent_torch.formats.files import is_writable
+from accent_torch.model.base import Model
 from accent_torch.model.checkpoint import read_checkpoint
-from accent_torch.model.classifier import Model
 from accent_torch.model.predictions import summarise, summarise_notes
 from accent_torch.model.recipe import Recipe
 from accent_torch.ops.memory import limited_to

@@ -9,7 +9,7 @@ from accent_torch.data.manifest import Row
 from accent_torch.data.splits import Fold, duplicate_problems, refuse, too_few_speakers
 from accent_torch.errors import InputError
 from accent_torch.extraction.workspace import Extracted, Workspace
-from accent_torch.model.classifier import Model
+from accent_torch.model.base import Model
 from accent_torch.model.predictions import Prediction, summarise
 
 _MAX_ALIGNERS = 5

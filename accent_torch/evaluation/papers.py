@@ -8,7 +8,8 @@ from accent_torch.data.splits import CrossValidation, Fold, Protocol, deal, in_s
 from accent_torch.errors import InputError
 from accent_torch.frontends import SpeechFrames
 from accent_torch.heads import Head, PhoneRecognisers
-from accent_torch.model.classifier import Classifier, Model
+from accent_torch.model.base import Model
+from accent_torch.model.classifier import Classifier
 
 # Table 2 of Georgakis, Petridis and Pantic, on MOBIO: words, then the F1 of native and of non-native speech, mean F1,
 # UAR and accuracy in percent.

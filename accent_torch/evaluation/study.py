@@ -12,7 +12,8 @@ from accent_torch.evaluation.papers import Variant
 from accent_torch.evaluation.segments import Tally, merged, tally_segments
 from accent_torch.evaluation.shortcuts import extract_cues
 from accent_torch.extraction.workspace import Extracted, Workspace
-from accent_torch.model.classifier import Classifier, Model
+from accent_torch.model.base import Model
+from accent_torch.model.classifier import Classifier
 from accent_torch.model.predictions import Prediction
 
 

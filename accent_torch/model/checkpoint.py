@@ -13,7 +13,8 @@ from accent_torch.errors import InputError
 from accent_torch.formats.files import write_file
 from accent_torch.frontends import FrontEnd
 from accent_torch.heads import Head
-from accent_torch.model.classifier import Classifier, Model
+from accent_torch.model.base import Model
+from accent_torch.model.classifier import Classifier
 from accent_torch.model.fusion import Fusion
 
 FORMAT_VERSION = 3

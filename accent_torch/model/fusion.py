@@ -10,7 +10,8 @@ from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure
 from accent_torch.estimators.calibration import best_weights, smoothed
 from accent_torch.extraction.workspace import Extracted, Workspace
-from accent_torch.model.classifier import Classifier, Model, Outcome
+from accent_torch.model.base import Model, Outcome
+from accent_torch.model.classifier import Classifier
 
 
 class Fusion(Model):

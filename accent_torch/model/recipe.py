@@ -6,7 +6,8 @@ from accent_torch.alignment.aligner import Aligner
 from accent_torch.errors import InputError
 from accent_torch.frontends.base import FrontEnd
 from accent_torch.heads.base import Head
-from accent_torch.model.classifier import Classifier, Model
+from accent_torch.model.base import Model
+from accent_torch.model.classifier import Classifier
 from accent_torch.model.fusion import Fusion
 
 

@@ -13,7 +13,7 @@ from accent_torch.formats.outputs import Outputs
 from accent_torch.formats.textgrids import write_textgrid
 from accent_torch.frontends import MouthFeatures
 from accent_torch.media.cues import span_seconds
-from accent_torch.model.classifier import Model
+from accent_torch.model.base import Model
 from accent_torch.model.predictions import Prediction
 from accent_torch.reporting.lips import explain_lips
 from accent_torch.reporting.page import Block, Notice, Section, Share, Table, percent, write_page

@@ -22,7 +22,7 @@ from accent_torch.evaluation.study import Findings
 from accent_torch.formats.files import as_json, write_file
 from accent_torch.listening import analysis
 from accent_torch.listening.answers import Answer
-from accent_torch.model.classifier import Model
+from accent_torch.model.base import Model
 from accent_torch.model.predictions import Prediction, write_predictions
 from accent_torch.reporting import listeners, papers, phones, scores
 from accent_torch.reporting.charts import Series

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from accent_torch.errors import InputError
 from accent_torch.extraction.workspace import Extracted
-from accent_torch.model.classifier import Model
+from accent_torch.model.base import Model
 from accent_torch.training.episodes import Episode, Episodes
 
 MONITOR = "val/loss"
