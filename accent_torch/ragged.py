@@ -110,6 +110,12 @@ class Ragged:
         before = (totals - self.values)[self.starts[self.owners]]
         return self.with_values((totals - before).to(self.values.dtype))
 
+    def rows(self, items: Int[Tensor, " chosen"], size: int) -> Shaped[Tensor, "chosen step"]:
+        """Some of the sequences of numbers, filled up with zeros to one size."""
+        steps = torch.arange(size, device=self.device)
+        places = (self.starts[items, None] + steps).clamp_(max=len(self.values) - 1)
+        return self.values[places] * (steps < self.lengths[items, None])
+
     def padded(self, fill: float = 0) -> Shaped[Tensor, "item step ..."]:
         padded = self.values.new_full((len(self), max(self.sizes, default=0), *self.values.shape[1:]), fill)
         padded[self.owners, self.steps()] = self.values

@@ -4,6 +4,6 @@ model:
     class_path: accent_torch.frontends.SpeechEncoder
     init_args:
       model: openai/whisper-small
-      segments: true
+      segments: false
   head:
-    class_path: accent_torch.heads.DeepPhoneLDA
+    class_path: accent_torch.heads.FramePhoneLDA

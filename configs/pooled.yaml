@@ -7,3 +7,5 @@ model:
       segments: false
   head:
     class_path: accent_torch.heads.PooledLDA
+    init_args:
+      layers: [67%, 83%]

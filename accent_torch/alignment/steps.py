@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -187,3 +187,24 @@ def with_phones(workspace: Workspace, aligner: Aligner, rows: Sequence[Row], req
             elif required:
                 rows[index] = row._replace(failure=result)
     return rows
+
+
+def with_some_phones(workspace: Workspace, aligner: Aligner, rows: Sequence[Row], training: Iterable[int]) -> list[Row]:
+    """Fill in the `phones` of as many training rows as the aligner would train on, taking those that cost least."""
+    allowed = [rows[index] for index in training if rows[index].split != "validation"]
+    for chosen in (lambda row: row.alignment, lambda row: row.alignment or row.transcript, lambda row: True):
+        sample, frames = _training_sample(workspace, aligner, list(filter(chosen, allowed)))
+        if frames >= aligner.minutes * 60 * FRAMES_PER_SECOND / 4:
+            break
+    if not all(row.alignment for row in sample.rows):
+        train_aligner(workspace, aligner, spoken := transcribe(workspace, aligner, sample.rows))
+        sample = workspace.extract(aligner.frames, with_phones(workspace, aligner, spoken, True), description="Reading")
+    found = {}
+    for index, key in sample.keys().items():
+        (codes,), (bounds,), row = (
+            sample.store.read([key], "phone"),
+            sample.store.read([key], "bounds"),
+            sample.rows[index],
+        )
+        found[row.id] = tuple(zip(*(row.start + bounds.T / FRAMES_PER_SECOND).tolist(), codes.tolist(), strict=True))
+    return [row._replace(phones=found[row.id]) if row.id in found else row for row in rows]

@@ -1,5 +1,6 @@
 """Turn scores into probabilities that come true as often as they say, without changing which class wins."""
 
+import math
 from typing import Self
 
 import torch
@@ -8,6 +9,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from accent_torch.estimators.fitted import Fitted
+
+_UNKNOWN_SHARE = 0.1  # of the recordings that a model is given
 
 
 def smoothed(labels: Int[Tensor, " item"], classes: int, count: float) -> Float[Tensor, "item class"]:
@@ -37,13 +40,17 @@ class Calibration(Fitted):
     """The logits are `scale * scores * amount / (amount + half)`, where scores are means over that amount of speech.
 
     More speech averages out the differences between tokens but not those between speakers, so certainty levels off.
-    It does not grow beyond the largest amount that was fitted on.
+    It does not grow beyond the largest amount that was fitted on. `refine` adds two kinds of doubt: the logits shrink
+    as an item departs from the training items, and a small margin may mean that the item is of none of the classes.
     """
 
     curve: Tensor  # the scale, the half and the largest amount
+    caution: Tensor  # (measure,) how fast the logits shrink with each measure of departure
+    unknown: Tensor  # the log odds of an unknown class with no margin, and how fast they fall with it
+    context: Tensor  # only in checkpoints of format 2: an amount, and the power by which less than that weakens scores
 
     def __init__(self) -> None:
-        super().__init__("curve")
+        super().__init__("curve", "caution", "unknown", "context")
 
     def fit(
         self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"], targets: Float[Tensor, "item class"]
@@ -62,11 +69,58 @@ class Calibration(Fitted):
         self.curve = torch.stack([scales[best], halves[best], amounts.max()])
         return self
 
-    def forward(self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"]) -> Tensor:
-        """Log probabilities."""
+    def refine(self, scores: Tensor, amounts: Tensor, departures: Tensor, targets: Tensor, cases: float) -> Self:
+        """After `fit`, from items under all conditions. `cases` is how many independent ones they amount to.
+
+        Leaving out an item's own class makes it one of an unknown class, to which all the others are equally wrong.
+        """
+        device, classes = scores.device, scores.shape[1]
+        scores, amounts, departures, targets, curve = (
+            part.detach().double().cpu() for part in (scores, amounts, departures, targets, self.curve)
+        )  # a few thousand numbers, and many small steps
+        targets, count = targets / targets.sum(), departures.shape[1]
+        others = F.one_hot(targets.argmax(1), classes) == 0
+        share = _UNKNOWN_SHARE * (classes > 2)
+        start = torch.cat([curve[:2].log(), curve.new_tensor([-2.0, -1.0] + [-3.0] * count)])
+        free, trial = start.clone().requires_grad_(), Calibration()
+
+        def adopt(model: Calibration, values: Tensor) -> None:
+            model.curve, model.caution = torch.cat([values[:2].exp(), curve[2:]]), values[4:].exp()
+            model.unknown = torch.stack([values[2], values[3].exp()])[: 2 * bool(share)]
+
+        def loss() -> Tensor:
+            adopt(trial, free)
+            total = -(1 - share) * (trial(scores, amounts, departures) * targets).sum()
+            if share:
+                rest = trial(scores[others].view(-1, classes - 1), amounts, departures)
+                total = total - share * rest.mean(1) @ targets.sum(1)
+            total = total + (free - start).square().sum() / (8 * cases)
+            (free.grad,) = torch.autograd.grad(total, free)
+            return total
+
+        with torch.enable_grad():
+            torch.optim.LBFGS([free], max_iter=100, tolerance_change=1e-12, line_search_fn="strong_wolfe").step(loss)
+        adopt(self, free.detach())
+        return self.to(device, non_blocking=True)
+
+    def forward(
+        self,
+        scores: Float[Tensor, "item class"],
+        amounts: Float[Tensor, " item"],
+        departures: Float[Tensor, "item measure"] | None = None,
+    ) -> Tensor:
+        """Log probabilities. Departures are 0 for an item that is like the training items."""
         scale, half, largest = self.curve
+        if self.context.numel():
+            scale = scale * (amounts / self.context[0]).clamp(max=1) ** self.context[1]
+        if departures is not None and self.caution.numel():
+            scale = scale * (-departures @ self.caution).exp()
         amounts = amounts.double().minimum(largest)
-        return (scores.double() * (scale * amounts / (amounts + half))[:, None]).log_softmax(1)
+        found = (scores.double() * (scale * amounts / (amounts + half))[:, None]).log_softmax(1)
+        if not self.unknown.numel():
+            return found
+        odds = self.unknown[0] + self.unknown[1] * found.topk(2).values.diff()
+        return torch.logaddexp(found + F.logsigmoid(-odds), F.logsigmoid(odds) - math.log(found.shape[1]))
 
 
 def best_weights(scores: Float[Tensor, "2 item class"], targets: Float[Tensor, "item class"]) -> Float[Tensor, " 2"]:

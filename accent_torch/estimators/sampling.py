@@ -18,9 +18,10 @@ class Reservoir:
     def __init__(self, budget: int, seed: int) -> None:
         self.budget, self.generator = budget, torch.Generator().manual_seed(seed)
         self._parts: list[Tensor] = []
-        self._seen = 0
+        self._seen = self.dim = 0
 
     def add(self, rows: Float[Tensor, "row dim"]) -> None:
+        self.dim = rows.shape[1]
         size = max(1, self.budget // (rows.shape[1] * rows.element_size()))
         room = max(0, size - self._seen)
         if room:

@@ -7,7 +7,6 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from accent_torch.estimators.lda import LDA, shrink
-from accent_torch.ops.groups import Blocks
 from accent_torch.ops.products import linear
 
 
@@ -24,24 +23,29 @@ class SharedMoments(NamedTuple):
         labels: Int[Tensor, " row"],
         groups: Int[Tensor, " row"],
         classes: int,
-        members: Float[Tensor, "group group"],
+        members: Float[Tensor, "group group"] | None = None,
         own: float = 0.0,
+        weights: Float[Tensor, " row"] | None = None,
     ) -> "SharedMoments":
         """`members` says whose rows make each group's means. `own` is the share of a group's own covariance."""
-        cells = groups * classes + labels
-        counts = cells.bincount(minlength=len(members) * classes).to(rows.dtype)
-        sums = rows.new_zeros(len(counts), rows.shape[1]).index_add(0, cells, rows)
-        residuals = rows - (sums / counts.clamp(min=1)[:, None])[cells]
-        counts, sums = counts.view(-1, classes), sums.view(len(members), classes, -1)
+        dtype = torch.promote_types(rows.dtype, torch.float32)
+        members = rows.new_ones(1, 1) if members is None else members
+        weights = rows.new_ones(len(rows), dtype=dtype) if weights is None else weights
+        parts = []
+        # A group at a time, since the rows may take most of the memory.
+        for chosen in groups.argsort(stable=True).split(groups.bincount(minlength=len(members)).tolist()):
+            values, shares = rows[chosen].to(dtype), weights[chosen, None]
+            by_class = ((labels[chosen, None] == torch.arange(classes, device=rows.device)) * shares).T
+            counts, sums = by_class.sum(1), by_class @ values
+            residuals = ((values - (sums / counts.clamp(min=1e-6)[:, None])[labels[chosen]]) * shares.sqrt()).T
+            parts.append((counts, sums, linear(residuals, residuals)))
+        counts, sums, scatters = map(torch.stack, zip(*parts, strict=True))
+        within, sizes = scatters.sum(0) / counts.sum(), counts.sum(1)[:, None, None]
+        covariances = within[None]
         if own:
-            scatters = Blocks(groups, len(members), min(512, int(counts.sum(1).max()))).scatter(residuals)
-            within, sizes = scatters.sum(0) / len(rows), counts.sum(1)[:, None, None]
             covariances = torch.addcmul(within * (1 - own * (sizes > 0)), scatters, own / sizes.clamp(min=1))
-        else:
-            within = linear(residuals.T, residuals.T) / len(rows)
-            covariances = within[None]
-        counts, sums = (torch.tensordot(members.to(rows.dtype), part, 1) for part in (counts, sums))
-        return cls(counts, sums / counts.clamp(min=1)[..., None], within, covariances)
+        counts, sums = (torch.tensordot(members.to(dtype), part, 1) for part in (counts, sums))
+        return cls(counts, sums / counts.clamp(min=1e-6)[..., None], within, covariances)
 
 
 class SharedLDA(LDA):

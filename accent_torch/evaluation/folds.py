@@ -31,19 +31,20 @@ def extract_for_folds(
     An aligner for each of many folds would take hours, so folds share one, which learns from the rows that none of
     them scores. Fold k uses result k, counting round.
     """
-    automatic = model.streams[0].frontend.phones_needed and not all(row.alignment for row in rows)
-    count, versions = min(len(folds), _MAX_ALIGNERS) if automatic and folds else 1, []
+    automatic = model.streams[0].reads_phones and not all(row.alignment for row in rows)
+    count, versions, unscored = min(len(folds), _MAX_ALIGNERS) if automatic and folds else 1, [], []
     for first in range(count):
         sharing = range(first, len(folds), count) if automatic else ()
         scored = {index for number in sharing for index in folds[number].scored}
-        versions.append(model.extract(workspace, rows, (i for i in range(len(rows)) if i not in scored)))
+        unscored.append([index for index in range(len(rows)) if index not in scored])
+        versions.append(model.extract(workspace, rows, unscored[-1]))
     usable = versions[0].take(versions[0].keys())
     if not usable.rows:
         raise InputError(summarise("Read", versions[0].outcomes()))
     refuse(duplicate_problems(versions[0].duplicates()))
     for problem in too_few_speakers(rows, usable.rows, _LEAST_TO_EVALUATE if folds else _LEAST_TO_FIT):
         raise InputError(problem + f"\n{summarise('Read', versions[0].outcomes())}" * (len(usable.rows) < len(rows)))
-    return versions
+    return [model.for_fitting(workspace, *pair) for pair in zip(versions, unscored, strict=True)]
 
 
 def without_training(rows: Sequence[Row]) -> list[Fold]:

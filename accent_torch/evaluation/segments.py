@@ -137,10 +137,9 @@ def merged(tallies: Iterable[Tally | None]) -> Tally | None:
     return total if total.utterances else None
 
 
-def segment_batches(classifier: Classifier, scored: Extracted) -> Batches:
+def segment_batches(head: SegmentHead, scored: Extracted) -> Batches:
     """What a segment head reads, with each segment's phone and time."""
-    columns = {*classifier.head.columns, "phone", "time"}
-    return Batches(scored.store, list(scored.keys().values()), columns, classifier.head.device)
+    return Batches(scored.store, list(scored.keys().values()), head.segment_columns, head.device)
 
 
 @torch.no_grad()
@@ -150,22 +149,27 @@ def tally_segments(classifier: Classifier, scored: Extracted) -> Tally | None:
         return None
     rows = iter(scored.take(scored.keys()).rows)
     return merged(
-        _tally(classifier.head, batch, [next(rows) for _ in range(len(batch["phone"]))], classifier.classes)
-        for batch in segment_batches(classifier, scored)
+        _tally(
+            classifier.head,
+            batch,
+            [next(rows) for _ in range(len(batch[classifier.head.columns[0]]))],
+            classifier.classes,
+        )
+        for batch in segment_batches(classifier.head, scored)
     )
 
 
 def _tally(head: SegmentHead, batch: Batch, rows: Sequence[Row], classes: Sequence[str]) -> Tally:
-    scores, size = head.segment_scores(batch), len(classes)
+    scores, found, size = head.segment_scores(batch), head.segments(batch), len(classes)
     votes = scores.values.any(1) & ~torch.isin(scores.owners, scores.lengths.new_tensor(list(head.refusals(batch))))
     # Each segment's scores, and then its length.
-    segments = scores.with_values(torch.cat([scores.values.double(), batch["time"].values.diff()], 1)).select(votes)
+    segments = scores.with_values(torch.cat([scores.values.double(), found["time"].values.diff()], 1)).select(votes)
     labels = segments.lengths.new_tensor([classes.index(row.label) for row in rows])
     totals = zip(rows, segments.sum().cpu().numpy(), segments.lengths.tolist(), strict=True)
     tally = Tally([Utterance(row, total[:-1], count, float(total[-1])) for row, total, count in totals if count])
     tally.stretches = dict(_stretches(segments, labels, size))
 
-    codes, phone = batch["phone"].values[votes].unique(return_inverse=True)
+    codes, phone = found["phone"].values[votes].unique(return_inverse=True)
     label = labels[segments.owners]
 
     def by_phone(values: Tensor) -> dict[str, Array]:

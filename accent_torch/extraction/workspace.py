@@ -30,6 +30,8 @@ class Extracted(NamedTuple):
     results: Sequence[Result]
     store: Store
     parts: Sequence["Extracted"] = ()  # those of a fused model's streams; a row has then failed only if both did
+    copies: Sequence["Extracted"] = ()  # of the same rows, changed, to learn from
+    harsh: Sequence["Extracted"] = ()  # at most one, of some rows in heavy noise or a hall, to calibrate on
 
     @property
     def streams(self) -> Sequence["Extracted"]:
@@ -37,8 +39,8 @@ class Extracted(NamedTuple):
 
     def take(self, indices: Iterable[int]) -> "Extracted":
         indices = list(indices)
-        parts = [part.take(indices) for part in self.parts]
-        return Extracted([self.rows[i] for i in indices], [self.results[i] for i in indices], self.store, parts)
+        others = ([other.take(indices) for other in own] for own in (self.parts, self.copies, self.harsh))
+        return Extracted([self.rows[i] for i in indices], [self.results[i] for i in indices], self.store, *others)
 
     def keys(self) -> dict[int, str]:
         """The key of each row that has not failed."""

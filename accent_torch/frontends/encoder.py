@@ -1,11 +1,11 @@
-"""A pretrained encoder's frames, averaged over each phone segment and over each stretch of about 2 s."""
+"""A pretrained encoder's frames, averaged over each 40 ms, each stretch of about 2 s, or each phone segment."""
 
 import json
 import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -16,25 +16,39 @@ from torch import Tensor
 
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError, ItemError
+from accent_torch.frontends.activity import FRAME_SECONDS, Activity, Heard, detect, near_speech
 from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.media.batches import MediaBatch
 from accent_torch.media.waveforms import Window, WindowReader
-from accent_torch.networks.pretrained import HOP, RATE, ModelFiles, Network, build_network, layer_count, up_to
+from accent_torch.networks.pretrained import HOP, RATE, ModelFiles, Network, build_network, layer_count, up_to, width
 from accent_torch.ops.memory import budget
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import span_means
-from accent_torch.ragged import Batch
+from accent_torch.ragged import Batch, Ragged
 from accent_torch.store.digests import Digests
 from accent_torch.store.shards import Arrays
 from accent_torch.transfer import upload
 
-_LAYER_COLUMN = re.compile(r"(segments|stretches):([1-9]\d*)(%?)")
+_LAYER_COLUMN = re.compile(r"(frames|segments|stretches):([1-9]\d*)(%?)")
 _GRAIN = (
     RATE // 4
 )  # windows are filled up to a multiple of this, so that few lengths need a Fourier transform of their own
 # A group of windows may hold as much padding as takes about as long as starting another group.
 _CPU_PADDING, _GPU_PADDING = RATE // 2, 160 * RATE
-_MIN_SWING_DECIBELS = 4
+FRAME = round(FRAME_SECONDS * RATE)
+# The columns that go with each kind of mean.
+_BESIDE = {
+    "frames": ("frame", "window_frames"),
+    "stretches": ("stretch", "window_stretches"),
+    "segments": ("time", "phone"),
+}
+
+
+class _Spans(NamedTuple):
+    """What is averaged in one window."""
+
+    heard: np.ndarray  # (span, 2) seconds in the signal that the encoder hears
+    times: np.ndarray  # and from the start of the file
 
 
 class SpeechEncoder(SoundFrontEnd):
@@ -44,7 +58,8 @@ class SpeechEncoder(SoundFrontEnd):
         model: A Whisper or wav2vec2-family model: its name on the Hugging Face hub, or a folder.
         window_seconds: The usual length of a window. They are cut where it is quietest.
         high_hz: The top of the band that the encoder hears. The default is one that 8 kHz recordings also have.
-        segments: Also average over phone segments, which takes an alignment.
+        segments: Also average over phone segments, which takes an alignment. The encoder then hears the pauses too.
+        pauses: Let the encoder hear the pauses, and count them in the means.
     """
 
     half_types = (torch.bfloat16, torch.float16)
@@ -57,11 +72,14 @@ class SpeechEncoder(SoundFrontEnd):
         window_seconds: float = 16.0,
         high_hz: float = 3800.0,
         segments: bool = True,
+        pauses: bool = False,
     ) -> None:
         super().__init__(0, high_hz, "kept_settings", "kept_weights")
+        self.sample_rate = RATE
         if not 2 <= window_seconds <= 23:
             raise InputError("window_seconds must lie between 2 and 23.")
         self.model, self.window_seconds, self.segments = model, float(window_seconds), segments
+        self.pauses = pauses or segments
         self.phones_needed = "always" if segments else ""
         self._built: dict[object, Network] = {}
 
@@ -75,19 +93,23 @@ class SpeechEncoder(SoundFrontEnd):
 
     def fingerprint(self) -> dict[str, Any]:
         settings = super().fingerprint() | {"model": self._settings["digest"]}
-        del settings["segments"]
-        return settings
+        return {
+            name: value for name, value in settings.items() if name != "segments" and (name, value) != ("pauses", True)
+        }
 
     def inputs(self, row: Row, digests: Digests) -> object:
         return super().inputs(row, digests) if self.segments else None
 
     def columns(self, needed: Collection[str]) -> list[str]:
-        """`segments:10` and `stretches:10` are means of layer 10, and `stretches:50%` of the layer half-way up."""
-        always = {"stretch", "swing", "phone", "time"} if self.segments else {"stretch", "swing"}
-        for name in set(needed) - always:
-            if not (match := _LAYER_COLUMN.fullmatch(name)) or (match[1] == "segments" and not self.segments):
+        """`frames:10`, `stretches:10` and `segments:10` are means of layer 10, and `frames:50%` of the middle one."""
+        kinds = {kind: beside for kind, beside in _BESIDE.items() if kind != "segments" or self.segments}
+        found = {*needed, *_BESIDE["stretches"], *kinds.get("segments", ())}
+        for name in needed:
+            if (match := _LAYER_COLUMN.fullmatch(name)) and match[1] in kinds:
+                found.update(kinds[match[1]])
+            elif not any(name in beside for beside in kinds.values()):
                 raise InputError(f"SpeechEncoder cannot give the head what it needs: {name}.")
-        return sorted({*needed, *always})
+        return sorted(found)
 
     def _layers(self, columns: Collection[str]) -> dict[str, int]:
         count, matches = layer_count(self._settings), filter(None, map(_LAYER_COLUMN.fullmatch, columns))
@@ -108,40 +130,58 @@ class SpeechEncoder(SoundFrontEnd):
 
     def _network(self, depth: int) -> Network:
         if (kind := (depth, self.device, self.dtype)) not in self._built:
-            self._built = {kind: build_network(self._settings, self._tensors(), *kind)}
+            self._built.clear()  # its changed copies share it
+            self._built[kind] = build_network(self._settings, self._tensors(), *kind)
         return self._built[kind]
 
     def reader(self) -> WindowReader:
-        return WindowReader(self.window_seconds, self.high_hz, self.segments)
+        return WindowReader(self.window_seconds, self.high_hz, self.segments, self.copy.seed if self.copy else ())
 
     @full_precision()
     def forward(
-        self, batch: MediaBatch, states: Sequence[None], columns: Collection[str]
-    ) -> tuple[Batch, Sequence[None]]:
-        windows, layers, signals = batch.pieces, self._layers(columns), batch["samples"]
+        self, batch: MediaBatch, states: Sequence[Any], columns: Collection[str]
+    ) -> tuple[Batch, Sequence[Any]]:
+        layers, (signals, speeds, delays) = self._layers(columns), self.signals(batch, timed=self.segments)
+        kept = [np.arange(-(-size // FRAME)) for size in signals.sizes]
+        if not self.segments:
+            states = self.heard(batch, activity := detect(signals, RATE), states)
+            if not self.pauses:
+                signals, kept = _without_pauses(signals, activity)
+        spans = [_spans(*parts) for parts in zip(batch.pieces, signals.sizes, kept, speeds, delays, strict=True)]
+
+        def by_recording(parts: Sequence[np.ndarray]) -> Ragged:
+            in_order = iter(parts)
+            return Ragged.from_arrays([np.concatenate([next(in_order) for _ in own]) for own in batch.recordings])
+
+        found = {}
+        for kind, (times, counts) in _BESIDE.items():
+            found[times] = by_recording([own[kind].times for own in spans])
+            found[counts] = by_recording([np.trim_zeros(np.array([len(own[kind].times)])) for own in spans])
+        found["phone"] = batch.by_recording("phones")
+        for name, rows in self._encode(signals, spans, layers).items():
+            found[name] = found[_BESIDE[name.partition(":")[0]][0]].with_values(rows)
+        return {name: found[name] for name in columns}, states
+
+    def _encode(self, signals: Ragged, spans: Sequence[dict[str, _Spans]], layers: dict[str, int]) -> dict[str, Tensor]:
+        """The means of all windows in order, on the host."""
         sizes = [-(-size // _GRAIN) * _GRAIN for size in signals.sizes]
         network = self._network(max(layers.values(), default=1))
-        signals = signals.with_values(F.pad(signals.values, (0, _GRAIN)))
 
         def inputs(alike: list[int]) -> Tensor:
-            own, size = upload(alike, self.device), sizes[alike[0]]
-            inside = torch.arange(size, device=self.device) < signals.lengths[own, None]
-            return network.inputs(self._in_band(signals.values.unfold(0, size, 1)[signals.starts[own]] * inside))
+            return network.inputs(self._in_band(signals.rows(upload(alike, self.device), sizes[alike[0]])))
 
         def encode(group: list[int]) -> dict[str, Tensor]:
             by_size = [inputs(list(alike)) for _, alike in groupby(group, sizes.__getitem__)]
-            return self._means(network, [windows[index] for index in group], by_size, layers)
+            return self._means(network, [spans[index] for index in group], by_size, layers)
 
-        groups = self._groups(network, sizes)
-        means, order = list(map(encode, groups)), np.argsort(np.concatenate(groups))
-        plain = {"stretch": "stretches", "swing": "swing", "phone": "phones", "time": "times"}
-        found = {name: batch.by_recording(field) for name, field in plain.items()}
+        if not (groups := self._groups(network, sizes)):
+            return dict.fromkeys(layers, torch.empty(0, width(self._settings), dtype=torch.half, device="cpu"))
+        means, order, found = list(map(encode, groups)), np.argsort(np.concatenate(groups)), {}
         for name in layers:
-            spans = "time" if name.startswith("segments") else "stretch"
-            counts = [len(getattr(windows[index], plain[spans])) for group in groups for index in group]
+            counts = [len(spans[index][name.partition(":")[0]].times) for group in groups for index in group]
             rows = torch.cat([own[name] for own in means]).cpu().split(counts)
-            found[name] = found[spans].with_values(torch.cat([rows[place] for place in order]))
-        return {name: found[name] for name in columns}, states
+            found[name] = torch.cat([rows[place] for place in order])
+        return found
 
     def _groups(self, network: Network, sizes: Sequence[int]) -> list[list[int]]:
         """Windows that are encoded together, the longest first."""
@@ -149,7 +189,7 @@ class SpeechEncoder(SoundFrontEnd):
         spare = _CPU_PADDING if self.device.type == "cpu" else _GPU_PADDING
         groups: list[list[int]] = []
         longest = padding = 0
-        for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        for index in sorted(np.flatnonzero(sizes).tolist(), key=lambda index: -sizes[index]):
             padding += longest - sizes[index]
             if not groups or (len(groups[-1]) + 1) * longest > most or padding > spare * network.masks_padding:
                 groups.append([])
@@ -158,7 +198,7 @@ class SpeechEncoder(SoundFrontEnd):
         return groups
 
     def _means(
-        self, network: Network, windows: Sequence[Window], inputs: Sequence[Tensor], layers: dict[str, int]
+        self, network: Network, windows: Sequence[dict[str, _Spans]], inputs: Sequence[Tensor], layers: dict[str, int]
     ) -> dict[str, Tensor]:
         """The means of each layer's standardised frames, from the inputs of the windows of each length."""
         steps, present = np.array([part.shape[1] for part in inputs for _ in range(len(part))]), None
@@ -166,10 +206,10 @@ class SpeechEncoder(SoundFrontEnd):
             present = upload(np.arange(steps[0]) < steps[:, None], self.device)
         padded = torch.cat([F.pad(part, (0, 0, 0, steps[0] - part.shape[1])) for part in inputs])
         frames, spans, means = [network.frame_count(count) for count in steps], {}, {}
-        for kind, field in (("segments", "times"), ("stretches", "stretches")):
+        for kind in {name.partition(":")[0] for name in layers}:
             parts = []
             for place, (window, count) in enumerate(zip(windows, frames, strict=True)):
-                first, stop = np.round((getattr(window, field) - window.offset) * (RATE / HOP)).astype(int).T
+                first, stop = np.round(window[kind].heard * (RATE / HOP)).astype(int).T
                 first = first.clip(0, count - 1)
                 parts.append([place * frames[0] + first, (stop.clip(max=count) - first).clip(min=1)])
             bounds = np.hstack(parts)
@@ -189,12 +229,38 @@ class SpeechEncoder(SoundFrontEnd):
         filtered = torch.fft.irfft(torch.fft.rfft(waveforms) * gain, waveforms.shape[1])
         return 0.05 * filtered / filtered.std(1, keepdim=True).clamp(min=1e-6)
 
-    def check(self, features: Arrays, state: Any) -> None:
+    def check(self, features: Arrays, state: Heard | None) -> None:
+        super().check(features, state)
         if any(np.isnan(rows).any() for rows in features.values()):
             raise ItemError("encoder overflowed", "give --trainer.precision 32")
-        # A single word has no pause, so its level may be steady too.
-        if np.ptp(features["stretch"]) >= 1 and features["swing"].max() < _MIN_SWING_DECIBELS:
-            raise ItemError("no speech", "the level hardly changes")
+
+
+def _without_pauses(signals: Ragged, activity: Sequence[Activity]) -> tuple[Ragged, list[np.ndarray]]:
+    """Each signal's whole frames near speech, end to end; and which frames those are."""
+    kept = [
+        np.flatnonzero(near_speech(own[:1], size // FRAME)[0].numpy())
+        for own, size in zip(activity, signals.sizes, strict=True)
+    ]
+    starts = np.cumsum(signals.sizes) - signals.sizes
+    firsts = upload(
+        np.concatenate([start + FRAME * own for start, own in zip(starts, kept, strict=True)]), signals.device
+    )
+    frames = signals.values[firsts[:, None] + torch.arange(FRAME, device=signals.device)]
+    return Ragged.of(frames.flatten(), [FRAME * len(own) for own in kept]), kept
+
+
+def _spans(window: Window, size: int, kept: np.ndarray, speed: float, delay: float) -> dict[str, _Spans]:
+    """Of each kind. A stretch is as long as the sound that it averages, and so may end before its last frame."""
+    edges = np.linspace(0, size / RATE, max(1, round(size / RATE / 2)) + 1 if size else 0)
+    stretches, frames = (np.stack([own[:-1], own[1:]], 1) for own in (edges, np.arange(len(kept) + 1) * FRAME_SECONDS))
+    dropped = (kept - np.arange(len(kept))) * FRAME_SECONDS  # before each frame
+
+    def with_times(heard: np.ndarray) -> _Spans:
+        played = heard + dropped[(heard[:, :1] / FRAME_SECONDS + 1e-6).astype(int)]
+        return _Spans(heard, window.offset + (played - delay) * speed)
+
+    segments = _Spans(window.times - window.offset, window.times)
+    return {"frames": with_times(frames), "stretches": with_times(stretches), "segments": segments}
 
 
 def _bytes(tensor: Tensor) -> bytes:

@@ -1,7 +1,9 @@
 """Cepstra every 10 ms, for the HMMs."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
+from accent_torch.frontends.activity import detect
 from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.media.batches import MediaBatch
 from accent_torch.media.waveforms import FramesReader
@@ -31,9 +33,12 @@ class SpeechFrames(SoundFrontEnd):
         return FramesReader(self.sample_rate, 0 if self.any_rate else self.high_hz)
 
     def forward(
-        self, batch: MediaBatch, states: Sequence[None], columns: Collection[str]
-    ) -> tuple[Batch, Sequence[None]]:
-        cepstra, counts = self.cepstra(batch["samples"]), [sum(p.count for p in own) for own in batch.recordings]
+        self, batch: MediaBatch, states: Sequence[Any], columns: Collection[str]
+    ) -> tuple[Batch, Sequence[Any]]:
+        signals = self.signals(batch).signals
+        cepstra, counts = self.cepstra(signals), [sum(p.count for p in own) for own in batch.recordings]
+        if not all(row.has_phones for row in batch.rows):
+            states = self.heard(batch, detect(signals, self.sample_rate), states)
         skips, kept = upload([(piece.skip, piece.count) for piece in batch.pieces], self.device).unbind(1)
         frames = Ragged.of(cepstra.values[ranges(cepstra.starts + skips, kept, sum(counts)).values], counts)
         return {

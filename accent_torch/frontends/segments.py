@@ -41,7 +41,9 @@ class SegmentFeatures(SoundFrontEnd):
         self, batch: MediaBatch, states: Sequence[None], columns: Collection[str]
     ) -> tuple[Batch, Sequence[None]]:
         spans = Ragged.from_arrays([piece.times - piece.offset for piece in batch.pieces], self.device)
-        vectors = self.vectors(batch["samples"], spans, upload(batch.by_recording("contexts").values, self.device))
+        vectors = self.vectors(
+            self.signals(batch).signals, spans, upload(batch.by_recording("contexts").values, self.device)
+        )
         times = batch.by_recording("times")
         return {"vector": Ragged.of(vectors, times.sizes), "phone": batch.by_recording("phones"), "time": times}, states
 

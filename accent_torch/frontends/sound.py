@@ -1,18 +1,25 @@
 """What the front ends that analyse a band of the audio have in common."""
 
 from abc import ABC
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from copy import copy as shallow_copy
+from typing import Any, Self
 
 from accent_torch.data.given_phones import chosen_part
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError, ItemError
 from accent_torch.formats.alignments import has_one_choice
+from accent_torch.frontends.activity import Activity, Heard
+from accent_torch.frontends.augmentation import Changed, Copy
 from accent_torch.frontends.base import FrontEnd
+from accent_torch.media.batches import MediaBatch
 from accent_torch.store.digests import Digests
+from accent_torch.store.shards import Arrays
 
 
 class SoundFrontEnd(FrontEnd, ABC):
     stored: tuple[str, ...]
+    copy: Copy | None = None
 
     def __init__(self, low_hz: float, high_hz: float, *buffers: str) -> None:
         super().__init__(*buffers)
@@ -20,6 +27,36 @@ class SoundFrontEnd(FrontEnd, ABC):
             raise InputError("low_hz and high_hz must lie between 0 and 7600, at least 1000 apart.")
         self.low_hz, self.high_hz = float(low_hz), float(high_hz)
         self.sample_rate = 8000 if high_hz <= 3600 else 16000
+
+    def changed(self, copy: Copy) -> Self:
+        """The same front end, hearing that copy of each recording."""
+        (other := shallow_copy(self)).copy = copy
+        return other
+
+    def fingerprint(self) -> dict[str, Any]:
+        settings = super().fingerprint()
+        return settings | {"name": f"Augmented{settings['name']}"} | self.copy.describe() if self.copy else settings
+
+    def signals(self, batch: MediaBatch, timed: bool = True) -> Changed:
+        """The samples of each piece, changed if this is a copy."""
+        if self.copy and not self.copy.only_cropped:
+            return self.copy(batch["samples"], [piece.samples for piece in batch.pieces], self.sample_rate, timed)
+        return Changed(batch["samples"], [1.0] * len(batch.pieces), [0.0] * len(batch.pieces))
+
+    def heard(self, batch: MediaBatch, activity: Sequence[Activity], states: Sequence[Any]) -> list[Heard | None]:
+        """The states that `check` takes. Where the phones are known, they say that there is speech."""
+        pieces = iter(activity)
+        found = [
+            (state or Heard()).and_then([next(pieces) for _ in own])
+            for own, state in zip(batch.recordings, states, strict=True)
+        ]
+        return [
+            None if self.phones_needed and row.has_phones else own for row, own in zip(batch.rows, found, strict=True)
+        ]
+
+    def check(self, features: Arrays, state: Heard | None) -> None:
+        if state:
+            state.require_speech()
 
     def inputs(self, row: Row, digests: Digests) -> object:
         if not row.alignment:

@@ -49,7 +49,10 @@ class Head(Configurable, ABC):
     unit: ClassVar[str] = "frames"  # of the amount of speech
     least_amount: ClassVar[float] = 0  # less is too little speech, unless the training clips are about as short
     least_crop: ClassVar[float] = float("inf")  # calibration also scores excerpts of at least this many rows
-    context: ClassVar[float] = 0  # the amount of speech around it that each row of its features has heard
+    window_rows: ClassVar[str] = ""  # the column that counts each window's rows, if it learns from augmented crops
+    finds_phones: ClassVar[bool] = False  # `fit` then also gets the `phone` of each frame of some recordings
+    learns_text: ClassVar[bool] = False  # calibration then also tries it on text that it has not heard
+    knows_language: ClassVar[bool] = False  # whether another language is far stranger to it than another text
     tunable: ClassVar[Mapping[str, Constraint]] = {}  # the buffers that fine-tuning may change, and their ranges
     paper: ClassVar[str] = ""  # "visual" or "audio", if it is that paper's method
 
@@ -77,10 +80,17 @@ class Head(Configurable, ABC):
         """Learn from the final items again, keeping what `fit` chose. Gradients reach the `tunable` buffers."""
         self.fit(batches, targets, seed)
 
+    def refit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> None:
+        """As `solve`, but what it learnt of the speech without the labels is learnt again too."""
+        self.solve(batches, targets, seed)
+
     def without_fold(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
         """The `evidence` of this head as solved without one fold of the items that it was last solved on."""
         (other := deepcopy(self)).solve(batches, targets.without(fold), seed)
         return other.evidence
+
+    def forget(self) -> None:
+        """Free whatever it kept for `without_fold`."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> Float[Tensor, "item class"]:
@@ -94,8 +104,21 @@ class Head(Configurable, ABC):
         """How much speech each item has."""
         return batch[self.columns[0]].lengths
 
+    def embedding(self, batch: Batch) -> Float[Tensor, "item dim"]:
+        """One vector for each item. Calibration takes one that is far from the training vectors as a warning."""
+        rows = batch[self.columns[0]]
+        return (
+            rows.with_values(rows.values.reshape(len(rows.values), rows.values.shape[1:].numel()).float())
+            .mean()
+            .nan_to_num()
+        )
+
+    def novelty(self, batch: Batch) -> Float[Tensor, "item measure"]:
+        """Further measures of how unlike its training recordings each item is."""
+        return self._here.new_zeros(len(batch[self.columns[0]]), 0)
+
     def mean_evidence(self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"]) -> Tensor:
-        return scores / amounts[:, None] if self.summed else scores
+        return scores / amounts.clamp(min=1e-9)[:, None] if self.summed else scores
 
     def refusals(self, batch: Batch) -> dict[int, Failure]:
         """The items of the batch whose scores mean nothing, with the reason."""
@@ -106,6 +129,16 @@ class SegmentHead(Head, ABC):
     """A head whose scores are a sum over the phone segments, so that it can say which sounds decided."""
 
     summed, unit, least_amount, least_crop = True, "phones", 5, 5
+    learns_text = True
+
+    @property
+    def segment_columns(self) -> list[str]:
+        """Those that `segments` and `segment_scores` read."""
+        return sorted({*self.columns, "phone", "time"})
+
+    def segments(self, batch: Batch) -> Batch:
+        """The `phone` and the `time` of each segment."""
+        return {name: batch[name] for name in ("phone", "time")}
 
     @abstractmethod
     def segment_scores(self, batch: Batch) -> Ragged:

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -14,13 +15,13 @@ from accent_torch.errors import InputError
 from accent_torch.estimators.calibration import best_scale, cross_entropy, smoothed
 from accent_torch.estimators.sampling import balanced_sample
 from accent_torch.estimators.shared_lda import SharedLDA, SharedMoments
-from accent_torch.heads.base import Head, Targets
+from accent_torch.heads.base import Head, Scorer, Targets
 from accent_torch.heads.phonewise import Phonewise
 from accent_torch.ops.precision import full_precision
 from accent_torch.ragged import Batch, Ragged
 
 _LAYERS = ("58%", "67%", "83%", "100%")
-_MAX_CELLS = 100_000
+_MAX_CELLS = 400_000  # over all the layers that are held in memory at once
 
 
 class Cells(NamedTuple):
@@ -41,6 +42,9 @@ class LayerLDA(Head, ABC):
     shrinkage: Tensor
     borrowed: Tensor
     own_covariance = 0.0
+    knows_language = learns_text = True
+    _chosen: tuple[Tensor | None, int] = None, 0
+    _solved_on: Cells | None = None  # kept for calibration
 
     def _set_up(self, layers: Sequence[int | str] | int, shrinkages: Sequence[float]) -> None:
         layers = [layers] if isinstance(layers, int) else layers
@@ -56,7 +60,11 @@ class LayerLDA(Head, ABC):
 
     @property
     def columns(self) -> list[str]:
-        return [self.fitting_columns[int(self.layer)], self.beside] if self.layer.numel() else self.fitting_columns
+        if not self.layer.numel() or len(self.layers) == 1:
+            return self.fitting_columns
+        if self._chosen[0] is not self.layer:  # reading it waits for a GPU
+            self._chosen = self.layer, int(self.layer)
+        return [self.fitting_columns[self._chosen[1]], self.beside]
 
     @abstractmethod
     def _cells(self, batch: Batch, column: str) -> Cells: ...
@@ -74,7 +82,7 @@ class LayerLDA(Head, ABC):
     ) -> list[Cells]:
         """For each column, the cells of those items, or of as many of them as bounds the memory."""
         steps = torch.cat([batch[self.beside].lengths for batch in batches]).clamp(max=len(self._members()))
-        wanted = balanced_sample(targets.labels, among, int(_MAX_CELLS / steps.float().mean()), seed)
+        wanted = balanced_sample(targets.labels, among, int(_MAX_CELLS / len(columns) / steps.float().mean()), seed)
         found, first = [], 0
         for batch, part in targets._replace(final=wanted).alongside(batches):
             items, first = first + part.final.nonzero()[:, 0], first + len(part.final)
@@ -84,9 +92,10 @@ class LayerLDA(Head, ABC):
                 found.append([cells._replace(rows=cells.rows.half(), items=items[cells.items]) for cells in each])
         return [Cells(*map(torch.cat, zip(*parts, strict=True))) for parts in zip(*found, strict=True)]
 
-    def _moments(self, cells: Cells, targets: Targets, own: float) -> SharedMoments:
-        rows, items, groups, _ = (part[targets.final[cells.items]] for part in cells)
-        return SharedMoments.of(rows.float(), targets.labels[items], groups, targets.classes, self._members(), own)
+    def _moments(self, cells: Cells, targets: Targets, own: float, weighted: bool = False) -> SharedMoments:
+        rows, items, groups, weights = (part[targets.final[cells.items]] for part in cells)
+        labels, members = targets.labels[items], self._members()
+        return SharedMoments.of(rows, labels, groups, targets.classes, members, own, weights if weighted else None)
 
     def _held_back_losses(self, cells: Cells, targets: Targets) -> Float[Tensor, " shrinkage"]:
         """For speed, with one covariance for all groups."""
@@ -106,20 +115,36 @@ class LayerLDA(Head, ABC):
         return cross_entropy(scores * best_scale(scores, truth)[:, None, None], truth).sum(1)
 
     def _choose(self, batches: Iterable[Batch], targets: Targets, seed: int) -> dict[str, Any]:
-        everything = torch.ones_like(targets.final)
-        layers = self._sample(batches, targets, everything, self.fitting_columns[:-1], seed)
-        losses = torch.stack([self._held_back_losses(cells, targets) for cells in layers])
-        layer, setting = divmod(int(losses.argmin()), len(self.shrinkages))
+        layer, setting, record = 0, 0, {}
+        if len(self.layers) * len(self.shrinkages) > 1:
+            layers = self._sample(batches, targets, torch.ones_like(targets.final), self.fitting_columns[:-1], seed)
+            losses = torch.stack([self._held_back_losses(cells, targets) for cells in layers])
+            layer, setting = divmod(int(losses.argmin()), len(self.shrinkages))
+            record = {"validation_loss": dict(zip(map(str, self.layers), losses.amin(1).tolist(), strict=True))}
         self.layer, self.shrinkage = targets.labels.new_tensor(layer), self._here.new_tensor(self.shrinkages[setting])
         self.solve(batches, targets, seed)
-        by_layer = dict(zip(map(str, self.layers), losses.amin(1).tolist(), strict=True))
-        return {"layer": self.layers[layer], "shrinkage": self.shrinkages[setting], "validation_loss": by_layer}
+        return {"layer": self.layers[layer], "shrinkage": self.shrinkages[setting]} | record
 
     @full_precision()
     def solve(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> None:
-        (cells,) = self._sample(batches, targets, targets.final, self.columns[:1], seed)
-        moments = self._moments(cells, targets, self.own_covariance)
-        self.lda = SharedLDA(self.shrinkage, self.borrowed).borrow(moments)
+        (self._solved_on,) = self._sample(batches, targets, targets.final, self.columns[:1], seed)
+        self.lda = self._discriminants(targets)
+
+    def _discriminants(self, targets: Targets) -> SharedLDA:
+        assert self._solved_on
+        moments = self._moments(self._solved_on, targets, self.own_covariance)
+        return SharedLDA(self.shrinkage, self.borrowed).borrow(moments)
+
+    @full_precision()
+    def without_fold(self, fold: int, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> Scorer:
+        if not self._solved_on:
+            self.solve(batches, targets, seed)
+        other = copy(self)
+        other._modules = {"lda": self._discriminants(targets.without(fold))}
+        return other.evidence
+
+    def forget(self) -> None:
+        self._solved_on = None
 
 
 class DeepPhoneLDA(LayerLDA, Phonewise):
@@ -135,7 +160,7 @@ class DeepPhoneLDA(LayerLDA, Phonewise):
         min_segments: The segments that a phone needs from every class to get a discriminant of its own.
     """
 
-    span, beside, context = "segments", "phone", 120
+    span, beside, knows_language = "segments", "phone", False
     tunable: ClassVar[Mapping[str, Any]] = {"votes": constraints.positive} | dict.fromkeys(
         ["shrinkage", "borrowed"], constraints.unit_interval
     )
@@ -190,7 +215,8 @@ class PooledLDA(LayerLDA):
         shrinkages: Those to choose from. Each is how far, from 0 to 1, correlations are pulled towards zero.
     """
 
-    span, beside, unit, least_amount, least_crop, context = "stretches", "stretch", "seconds", 0.5, 1, 14
+    span, beside, window_rows = "stretches", "stretch", "window_stretches"
+    unit, least_amount, least_crop = "seconds", 0.5, 1
     tunable: ClassVar[Mapping[str, Any]] = {"shrinkage": constraints.unit_interval}
 
     def __init__(
@@ -215,6 +241,9 @@ class PooledLDA(LayerLDA):
         self.borrowed = self._here.new_zeros(())
         return self._choose(batches, targets, seed)
 
+    def embedding(self, batch: Batch) -> Float[Tensor, "item dim"]:
+        return self._cells(batch, self.columns[0]).rows
+
     @full_precision()
     def forward(self, batch: Batch) -> Float[Tensor, "item class"]:
-        return self.lda(self._cells(batch, self.columns[0]).rows)
+        return (self.embedding(batch).double() @ self.lda.weights[0] + self.lda.bias[0]).log_softmax(1)

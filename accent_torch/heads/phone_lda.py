@@ -25,6 +25,7 @@ from accent_torch.ragged import Batch, Ragged
 
 _ACOUSTIC = len(FEATURES) - len(phones.CONTEXTS)
 _RHYTHM = ("log energy", "log duration")
+_RARE_PAIR = 2e-4  # of all pairs. Slips of the tongue and of the aligner make rarer ones.
 _PRIOR_SEGMENTS = 10  # what the usual spread counts for beside a recording's own
 
 
@@ -54,6 +55,7 @@ class PhoneLDA(Phonewise):
     spread: Tensor  # (acoustic dim,) of the departures from it
     selected: Tensor  # (group, feature)
     shrinkages: Tensor  # (group,)
+    pairs: Tensor  # (group, group) which follow each other in training
 
     def __init__(
         self,
@@ -68,7 +70,7 @@ class PhoneLDA(Phonewise):
         saturation: float | None = None,
         contexts: bool = True,
     ) -> None:
-        super().__init__(saturation, min_segments, "typical", "spread", "selected", "shrinkages")
+        super().__init__(saturation, min_segments, "typical", "spread", "selected", "shrinkages", "pairs")
         if not all(0 <= fraction <= 1 for fraction in (shrinkage, pooling, set_size or 0)):
             raise InputError("set_size, shrinkage and pooling lie between 0 and 1.")
         self.set_size, self.normalise, self.shrinkage = set_size, normalise, shrinkage
@@ -112,10 +114,41 @@ class PhoneLDA(Phonewise):
         vectors, groups = self.segment_vectors(batch)
         return vectors[:, :_ACOUSTIC], self.selected[self.routes[groups], :_ACOUSTIC]
 
+    def embedding(self, batch: Batch) -> Float[Tensor, "item dim"]:
+        """The mean and the spread of the departures from each phone's typical vector, which noise and rooms change."""
+        vectors = batch["vector"]
+        departures = vectors.values[:, :_ACOUSTIC] - self.typical[self._groups(batch["phone"].values), :_ACOUSTIC]
+        means = vectors.with_values(departures).mean()
+        spreads = vectors.with_values((departures - means[vectors.owners]).abs()).mean()
+        return torch.cat([means, spreads], 1).nan_to_num()
+
+    def _pairs(self, batch: Batch) -> Ragged:
+        """Each segment's phone and the one before it, as one number."""
+        groups = batch["phone"].with_values(self._groups(batch["phone"].values))
+        return groups.with_values(groups.values[neighbours(groups, 1)[:, 0]] * len(self.votes) + groups.values)
+
+    def novelty(self, batch: Batch) -> Float[Tensor, "item 1"]:
+        """The share of its phones that follow another as they did not in training. It is high on another text."""
+        pairs = self._pairs(batch)
+        unseen = ~self.pairs.flatten()[pairs.values] & (pairs.steps() > 0)
+        return pairs.with_values(unseen.float()).mean()[:, None]
+
+    def _learn_pairs(self, batches: Iterable[Batch], targets: Targets) -> None:
+        counts = self.votes.new_zeros(len(self.votes), len(self.votes))
+        for batch, part in targets.alongside(batches):
+            counts.put_((pairs := self._pairs(batch)).values, part.final[pairs.owners].float(), accumulate=True)
+        self.pairs = counts >= (counts.sum() * _RARE_PAIR).clamp(min=2)
+
+    @full_precision()
+    def refit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> None:
+        self._learn_pairs(batches, targets)
+        self.solve(batches, targets, seed)
+
     @full_precision()
     def fit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> dict[str, Any]:
         self._take_inventory(batches, targets)
         self._survey(batches, targets)
+        self._learn_pairs(batches, targets)
         self.shrinkages = torch.full_like(self.votes, self.shrinkage, dtype=torch.float64)
         final = self._gather(batches, targets)
         modelled = self._route(final.counts)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from accent_torch.errors import Failure, InputError
+from accent_torch.errors import InputError
 from accent_torch.estimators.hmm import state_families
 from accent_torch.estimators.mixtures import Mixtures
 from accent_torch.estimators.sampling import Reservoir
@@ -17,7 +17,7 @@ from accent_torch.estimators.topology import STATES, loop_graphs, self_loops
 from accent_torch.heads.base import Head, Scorer, Targets
 from accent_torch.ops import trellis
 from accent_torch.ops.precision import full_precision
-from accent_torch.ops.speech_frames import has_speech, hmm_features
+from accent_torch.ops.speech_frames import hmm_features
 from accent_torch.phonetics import phones
 from accent_torch.phonetics.units import phone_families, phone_states
 from accent_torch.ragged import Batch, Ragged, ranges
@@ -119,6 +119,7 @@ class PhoneRecognisers(Head):
             scores.append(stretches.with_values(paths.double()).sum() + frames.with_values(best[:, 0].double()).sum())
         return torch.stack(scores, 1)
 
-    def refusals(self, batch: Batch) -> dict[int, Failure]:
-        steady = Failure("no speech", "the level hardly changes")
-        return {item: steady for item, found in enumerate(has_speech(batch["cepstra"]).tolist()) if not found}
+    def embedding(self, batch: Batch) -> Float[Tensor, "item dim"]:
+        """How much the features vary and move in the loud frames, which noise and rooms change."""
+        frames, quiet = hmm_features(batch["cepstra"])
+        return frames.with_values(frames.values.abs().where(~quiet[:, None], torch.nan)).mean().nan_to_num()

@@ -1,7 +1,9 @@
 """Whole recordings as pieces of bounded length, for front ends that need no alignment."""
 
-from collections.abc import Generator, Iterator
+import zlib
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import count, repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +16,10 @@ from accent_torch.media.speech import SpanPhones, finish
 from accent_torch.phonetics import phones
 
 MARGIN_FRAMES = 2
+LONGEST_WINDOW = 1.25  # times the usual one
 _PIECE_FRAMES = 6000
 _RATE = 16_000
+_CROP_SECONDS = 2.5, 8
 
 
 @dataclass
@@ -46,19 +50,24 @@ class FramesReader:
         while True:
             skip = min(done, MARGIN_FRAMES)
             samples = audio.cut((done - skip) * hop, (done + _PIECE_FRAMES + MARGIN_FRAMES) * hop)
-            if (count := min(len(samples) // hop - skip, _PIECE_FRAMES)) <= 0:
+            if (frames := min(len(samples) // hop - skip, _PIECE_FRAMES)) <= 0:
                 break
-            yield FramesPiece(samples, skip, count, codes, bounds)
-            codes, bounds, done = codes[:0], bounds[:0], done + count
+            yield FramesPiece(samples, skip, frames, codes, bounds)
+            codes, bounds, done = codes[:0], bounds[:0], done + frames
         return finish(audio, given)
 
 
-def _excerpts(audio: AudioSpan, usual_seconds: float, longest_seconds: float) -> Iterator[tuple[int, Samples]]:
-    """Successive stretches, with their first sample. They are cut where it is quietest, so that no word is split."""
+def _excerpts(audio: AudioSpan, lengths: Iterable[tuple[float, float]]) -> Iterator[tuple[int, Samples]]:
+    """Successive stretches, with their first sample. They are cut where it is quietest, so that no word is split.
+
+    `lengths` has the usual and the longest seconds of each.
+    """
     first, step = 0, _RATE // 50
-    usual, longest = round(usual_seconds * 50) * step, round(longest_seconds * _RATE)
-    earliest = round(usual_seconds * 50 * 11 / 15) * step
-    while len(samples := audio.cut(first, first + longest + 1)):
+    for usual_seconds, longest_seconds in lengths:
+        usual, longest = round(usual_seconds * 50) * step, round(longest_seconds * _RATE)
+        earliest = round(usual_seconds * 50 * 11 / 15) * step
+        if not len(samples := audio.cut(first, first + longest + 1)):
+            return
         if len(samples) > longest:
             power = samples[earliest:usual].reshape(-1, step).var(1)
             samples = samples[: earliest + (np.convolve(power, np.ones(8), "valid").argmin() + 4) * step]
@@ -84,7 +93,7 @@ class ExcerptReader:
 
     def __call__(self, row: Row) -> Iterator[Excerpt]:
         audio = AudioSpan(row, _RATE)
-        yield from (Excerpt(samples, self.nbytes) for _, samples in _excerpts(audio, 30, 30))
+        yield from (Excerpt(samples, self.nbytes) for _, samples in _excerpts(audio, repeat((30, 30))))
         audio.finish()
 
 
@@ -92,14 +101,12 @@ class ExcerptReader:
 class Window(Piece):
     samples: Samples
     offset: float  # the time of the first sample
-    swing: NDArray[np.float64]  # (1,) decibels from its quiet to its loud moments
-    stretches: NDArray[np.float64]  # (stretch, 2): equal parts of about 2 s, from the start of the file
     times: NDArray[np.float64]  # (segment, 2)
     phones: NDArray[np.int64]
 
     @property
     def nbytes(self) -> int:
-        return 8 * self.samples.nbytes  # and the means; the encoder takes its windows in groups that fit
+        return 16 * self.samples.nbytes  # with the speech detector; the encoder takes its windows in groups that fit
 
 
 @dataclass(frozen=True)
@@ -109,18 +116,16 @@ class WindowReader:
     seconds: float
     high_hz: float
     with_phones: bool
+    crop_seed: tuple[int, ...] = ()  # with one, the windows are short crops of random lengths
 
     def __call__(self, row: Row) -> Generator[Window, None, Fingerprint]:
         audio = AudioSpan(row, _RATE, self.high_hz)
         given = SpanPhones(row, audio) if self.with_phones else None
         times, codes = given.spoken()[:2] if given else (np.zeros((0, 2)), np.zeros(0, np.int64))
         centres = (times.mean(1) - row.start) * _RATE
-        for first, samples in _excerpts(audio, self.seconds, 1.25 * self.seconds):
+        random = np.random.default_rng([*self.crop_seed, zlib.crc32(audio.cut(0, _RATE).tobytes())])
+        usual = (random.uniform(*_CROP_SECONDS) if self.crop_seed else self.seconds for _ in count())
+        for first, samples in _excerpts(audio, ((seconds, LONGEST_WINDOW * seconds) for seconds in usual)):
             own = slice(*np.searchsorted(centres, [first, first + len(samples)]))
-            step = min(len(samples), _RATE // 40)
-            power = samples[: len(samples) // step * step].reshape(-1, step).var(1)
-            swing = np.diff(10 * np.log10(np.percentile(power, [5, 99]) + 1e-12))
-            offset, seconds = row.start + first / _RATE, len(samples) / _RATE
-            edges = offset + np.linspace(0, seconds, max(1, round(seconds / 2)) + 1)
-            yield Window(samples, offset, swing, np.stack([edges[:-1], edges[1:]], 1), times[own], codes[own])
+            yield Window(samples, row.start + first / _RATE, times[own], codes[own])
         return finish(audio, given)

@@ -18,6 +18,7 @@ from accent_torch.model.classifier import Classifier
 from accent_torch.model.fusion import Fusion
 
 FORMAT_VERSION = 3
+_WINDOW_AMOUNTS = {"DeepPhoneLDA": 120, "PooledLDA": 14}  # format 2 weakened the scores of less speech than that
 _PREFIXES = ("", "lips_")  # of each stream's keys
 
 
@@ -39,10 +40,15 @@ def _aligner(description: dict[str, Any]) -> Aligner:
     return Aligner.from_description(description | {"lexicon": None})  # never a file of the checkpoint's choosing
 
 
+def _frontend(description: dict[str, Any]) -> dict[str, Any]:
+    """Before format 3, an encoder heard the pauses."""
+    return {"pauses": True} | description if description["name"] == "SpeechEncoder" else description
+
+
 def _model(checkpoint: dict[str, Any]) -> Model:
     streams = [
         Classifier(
-            FrontEnd.from_description(checkpoint[prefix + "frontend"]),
+            FrontEnd.from_description(_frontend(checkpoint[prefix + "frontend"])),
             Head.from_description(checkpoint[prefix + "head"]),
             _aligner(checkpoint[prefix + "aligner"]),
         )
@@ -57,10 +63,16 @@ def _model(checkpoint: dict[str, Any]) -> Model:
     return model
 
 
-def _migrated(state: dict[str, Tensor], blank: dict[str, Tensor]) -> dict[str, Tensor]:
+def _migrated(state: dict[str, Tensor], model: Model | Aligner) -> dict[str, Tensor]:
     """What an earlier format lacks stays empty: fingerprints and, in format 1, calibration. There, votes are equal."""
     votes = {"head.votes": torch.ones(len(state["head.routes"]))} if "head.routes" in state else {}
-    return {name: tensor for name, tensor in blank.items() if not tensor.numel()} | votes | state
+    found = {name: tensor for name, tensor in model.state_dict().items() if not tensor.numel()} | votes | state
+    for name, part in model.named_modules():
+        if isinstance(part, Classifier) and (window := _WINDOW_AMOUNTS.get(type(part.head).__name__)):
+            prefix = f"{name}." * bool(name)
+            shortest = found[f"{prefix}shortest"].clamp(max=window)
+            found[f"{prefix}calibration.context"] = torch.cat([shortest, shortest.new_tensor([0.2])])
+    return found
 
 
 def _load(path: Path) -> dict[str, Any]:
@@ -85,9 +97,7 @@ def _read(path: Path) -> Model | Aligner:
             raise InputError(f"{path}: its format is newer than this accent-torch reads. Upgrade it.")
         model = _model(checkpoint) if "head" in checkpoint else _aligner(checkpoint["aligner"])
         state = checkpoint["state_dict"]
-        model.load_state_dict(
-            state if checkpoint["format_version"] == FORMAT_VERSION else _migrated(state, model.state_dict())
-        )
+        model.load_state_dict(state if checkpoint["format_version"] == FORMAT_VERSION else _migrated(state, model))
     except InputError:
         raise
     except Exception as error:

@@ -1,12 +1,12 @@
 """A front end and a head together: fit on extracted rows, and score them."""
 
-import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from accent_torch.alignment import steps
@@ -15,18 +15,38 @@ from accent_torch.data.manifest import Row
 from accent_torch.data.splits import tuning_folds
 from accent_torch.errors import Failure, InputError
 from accent_torch.estimators.calibration import Calibration, smoothed
+from accent_torch.estimators.novelty import Distance, Trend
 from accent_torch.extraction.workspace import Extracted, Workspace
 from accent_torch.frontends import FrontEnd
+from accent_torch.frontends.augmentation import Augmentation, Copy
+from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.heads import Head, Targets
 from accent_torch.model.base import Model, Outcome
-from accent_torch.model.out_of_fold import score_out_of_fold
+from accent_torch.model.out_of_fold import OTHER_TEXT, PART, WHOLE, HeldBack, measure_novelty
 from accent_torch.ops.memory import within_memory
+from accent_torch.ragged import Batch, Ragged
 from accent_torch.store.features import Batches
 from accent_torch.store.shards import digest_of
 from accent_torch.transfer import upload
 
-_CALIBRATION_ITEMS = 1000
+_HARSH_ROWS = 150
+_LEFT_OUT = Failure("not needed")
+_WEIGHTS = (0.35, 0.35, 0.15, 0.15)  # of each kind of case in the calibration
+# The measures of novelty are in standard deviations above those of another text in the same language.
+_OTHER_LANGUAGE, _LEAST_CASES = 3.1, 50
+_NOT_ITS_LANGUAGE = Failure(
+    "other language", "it does not sound like the model's language, or is too distorted to tell"
+)
 _NOT_A_NUMBER = Failure("no score", "its features are out of range; is the recording damaged?")
+
+
+class Evidence(NamedTuple):
+    """What the probabilities of some items are computed from."""
+
+    scores: Float[Tensor, "item class"]
+    amounts: Float[Tensor, " item"]
+    departures: Float[Tensor, "item measure"]
+    foreign: Bool[Tensor, " item"]
 
 
 class Classifier(Model):
@@ -34,16 +54,23 @@ class Classifier(Model):
     learnt: Tensor  # the packed fingerprints of the training recordings
     tuned_on: Tensor  # and those of the validation split
 
-    def __init__(self, frontend: FrontEnd, head: Head, aligner: Aligner | None = None) -> None:
+    def __init__(
+        self, frontend: FrontEnd, head: Head, aligner: Aligner | None = None, augmentation: Augmentation | None = None
+    ) -> None:
         super().__init__("shortest", "learnt", "tuned_on")
         frontend.columns(head.fitting_columns)  # refuses a pair that does not go together
         self.frontend, self.head, self.aligner = frontend, head, aligner or Aligner()
-        self.calibration = Calibration()
+        self.augmentation, self.calibration, self.distance = augmentation or Augmentation(), Calibration(), Distance()
+        self.usual, self.on_other_text = Trend(), Trend()  # the novelty of held-back speakers
         self.out_of_fold: dict[int, Tensor] = {}  # training rows' log probabilities from heads solved without them
 
     @property
     def streams(self) -> list["Classifier"]:
         return [self]
+
+    @property
+    def reads_phones(self) -> bool:
+        return bool(self.frontend.phones_needed) or self.head.finds_phones
 
     def extract(self, workspace: Workspace, rows: Sequence[Row], training: Iterable[int] | None = None) -> Extracted:
         needed = self.frontend.phones_needed
@@ -57,12 +84,32 @@ class Classifier(Model):
         columns = self.head.columns if training is None else self.head.fitting_columns
         return workspace.extract(self.frontend, rows, columns)
 
+    def for_fitting(self, workspace: Workspace, corpus: Extracted, training: Iterable[int]) -> Extracted:
+        """Add what only fitting needs: the phones of some `training` rows, and the changed copies."""
+        if not (isinstance(frontend := self.frontend, SoundFrontEnd) and corpus.keys()):
+            return corpus
+        rows, columns = corpus.rows_with_failures(), self.head.fitting_columns
+        count, copy = self.augmentation.copies * bool(self.head.window_rows), partial(Copy, self.augmentation)
+        if self.head.finds_phones:
+            phoned = steps.with_some_phones(workspace, self.aligner, rows, training)
+            corpus = corpus._replace(rows=[row._replace(failure=None) for row in phoned])
+        copies = [
+            workspace.extract(frontend.changed(copy(n)), rows, columns, f"Copy {n + 1} of {count}")
+            for n in range(count)
+        ]
+        few = sorted(corpus.keys(), key=lambda index: digest_of(rows[index].id))[:_HARSH_ROWS]
+        harsh = workspace.extract(
+            frontend.changed(copy(0, True)), [rows[i] for i in few], columns, "In noise and halls"
+        )
+        results = dict(zip(few, harsh.results, strict=True))
+        harsh = Extracted(rows, [results.get(index, _LEFT_OUT) for index in range(len(rows))], harsh.store)
+        return corpus._replace(copies=copies, harsh=[harsh])
+
     def train_aligner(self, workspace: Workspace, rows: Sequence[Row]) -> None:
         steps.train_aligner(workspace, self.aligner, [row for row in rows if row.split != "validation"])
 
-    def batches(self, corpus: Extracted, fitting: bool = False) -> Batches:
-        columns = self.head.fitting_columns if fitting else self.head.columns
-        return Batches(corpus.store, list(corpus.keys().values()), columns, self.head.device)
+    def batches(self, corpus: Extracted) -> Batches:
+        return Batches(corpus.store, list(corpus.keys().values()), self.head.columns, self.head.device)
 
     def targets(self, corpus: Extracted, seed: int) -> Targets:
         """Of the rows that have not failed."""
@@ -86,75 +133,111 @@ class Classifier(Model):
             cause = f" The first failed with: {failures[0]}" if failures else ""
             raise InputError(f'No training recording of the class "{label}" could be used.{cause}')
         self.speakers = sorted({digest_of(speaker.casefold()) for speaker in {row.speaker for row in rows}})
-        targets, batches = self.targets(corpus, seed), self.batches(corpus, fitting=True)
-        chosen = self.head.fit(batches, targets, seed)
-        self.shortest = (
-            torch.cat([self.head.amounts(batch) for batch in self.batches(corpus)]).double().quantile(0.05)[None]
-        )
-        self.calibrate(corpus, targets, targets.spare_folds(), seed)
+        held = HeldBack(self.head, corpus, self.targets(corpus, seed), seed)
+        with torch.enable_grad():  # for a head that learns by gradient
+            chosen = self.head.fit(*held.lesson(held.training, fitting=True), seed)
+        amounts = torch.cat([self.head.amounts(batch) for batch in self.batches(corpus)])
+        self.shortest = amounts.double().quantile(0.05)[None]
+        self.calibrate(held, held.targets.spare_folds())
         return chosen
 
     @torch.no_grad()
-    def calibrate(self, corpus: Extracted, targets: Targets, folds: Sequence[int], seed: int) -> None:
+    def calibrate(self, held: HeldBack, folds: Sequence[int]) -> None:
         """Fit the probabilities on these folds, each scored by the head as solved without it."""
-        batches, indices, folds_of = self.batches(corpus), list(corpus.keys()), targets.folds.tolist()
-        scorers = {fold: self.head.without_fold(fold, batches, targets, seed) for fold in folds}
-        # Going by a hash of the id, the streams of a fused model take the same rows.
-        held = [item for item, fold in enumerate(folds_of) if fold in scorers]
-        held.sort(key=lambda item: digest_of(corpus.rows[indices[item]].id))
-        # The classes take turns, so that a small one is not left out.
-        turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        turn = {item: next(turns[corpus.rows[indices[item]].label]) for item in held}
-        held = sorted(sorted(held, key=turn.__getitem__)[:_CALIBRATION_ITEMS])
-        own, rows = targets.take(targets.labels.new_tensor(held)), [indices[item] for item in held]
-        cases = score_out_of_fold(self.head, scorers, self.batches(corpus.take(rows)), own, seed)
-        if self.head.summed and held:
-            voices: dict[tuple[str, str], int] = {}
-            groups = [voices.setdefault((row.speaker, row.label), len(voices)) for row in corpus.take(rows).rows]
-            cases = cases.with_joined(own.labels.new_tensor(groups))
-        items, whole, scores, amounts = cases
-        # Whole recordings count for half, and the classes count alike, as they do in the priors.
-        cells = 2 * own.labels[items] + whole
-        weights = 1 / cells.bincount()[cells]
+        embeddings, embedded = held.embeddings(self.head, held.familiar)
+        self.distance.fit(embeddings[embedded.final])
+        self.calibration, self.usual, self.on_other_text, self.out_of_fold = Calibration(), Trend(), Trend(), {}
+        cases = held.cases(folds, embeddings, embedded) if folds else None
+        self.head.forget()
+        if not cases or not (whole := cases.kinds == WHOLE).any():
+            self.calibration.curve = embeddings.new_ones(3, dtype=torch.float64)
+            return
+        rows, classes = held.corpus.rows, len(self.classes)
+        labels = cases.rows.new_tensor([self.classes.index(rows[row].label) for row in cases.rows.tolist()])
+        # The classes count alike, as they do in the priors.
+        cells = len(_WEIGHTS) * labels + cases.kinds
+        weights = cases.scores.new_tensor(_WEIGHTS)[cases.kinds] / cells.bincount()[cells]
         # Real errors rule out certainty by themselves, so the imagined one fades as they appear.
-        errors = int((scores[whole].argmax(1) != own.labels[items[whole]]).sum())
-        truth = smoothed(own.labels[items], targets.classes, len(held) * (1 + errors))
+        count, errors = int(whole.sum()), int((cases.scores.argmax(1) != labels)[whole].sum())
         # A class with no speaker to hold back counts as guessed, or the others alone would make it look sure.
-        unchecked = 1 - len(turns) / targets.classes
-        truth = ((1 - unchecked) * truth + unchecked / targets.classes) * weights[:, None]
-        self.calibration.fit(self.head.mean_evidence(scores, amounts), amounts, truth)
-        found = self.log_probabilities(scores, amounts)[whole]
-        if self.head.summed and held:
-            # These heads' scores are noisy in inverse proportion to their training speakers, at least in part, and
-            # the head itself has more of them than its copies without a fold.
-            fewer = sum(targets.without(fold).final.sum() for fold in folds) / len(folds)
-            self.calibration.curve[0] *= (targets.final.sum() / fewer) ** 0.7
-        self.out_of_fold = {rows[item]: row for item, row in zip(items[whole].tolist(), found, strict=True)}
+        unchecked = 1 - len(labels.unique()) / classes
+        truth = (1 - unchecked) * smoothed(labels, classes, count * (1 + errors)) + unchecked / classes
+        truth, means = truth * weights[:, None], self.head.mean_evidence(cases.scores, cases.amounts)
 
-    def log_probabilities(self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"]) -> Tensor:
-        """From the head's evidence, and the amount of speech behind it."""
-        if not len(self.calibration.curve):  # as in a checkpoint of format 1
+        usual, other = cases.kinds <= PART, cases.take(cases.kinds == OTHER_TEXT)
+        measured = cases.take(usual & ~cases.novelty.isnan().any(1))
+        self.usual.fit(measured.novelty, measured.amounts)
+        if self.head.knows_language and len(other.rows) >= _LEAST_CASES:
+            self.on_other_text.fit(other.novelty, other.amounts)
+        departures = self._departures(cases.novelty, cases.amounts).nan_to_num()
+        self.calibration.fit(means[usual], cases.amounts[usual], truth[usual])
+        self.calibration.refine(means, cases.amounts, departures, truth, count)
+        found = self.calibration(means, cases.amounts, departures)[whole]
+        self.out_of_fold = dict(zip(cases.rows[whole].tolist(), found, strict=True))
+
+    def _departures(self, novelty: Float[Tensor, "item measure"], amounts: Float[Tensor, " item"]) -> Tensor:
+        """It levels off, so that a measure which hardly varied in training cannot wipe out all evidence."""
+        return self.usual(novelty, amounts).clamp(min=0).asinh()
+
+    def evidence(self, batch: Batch) -> Evidence:
+        amounts = self.head.amounts(batch)
+        scores = self.head.evidence(batch) if self.calibration.curve.numel() else self.head(batch)
+        departures, foreign = scores[:, :0].double(), amounts < 0
+        if self.usual.fitted:
+            novelty = measure_novelty(self.head, self.distance, batch)
+            departures = self._departures(novelty, amounts)
+            if self.on_other_text.fitted:
+                foreign = self.on_other_text(novelty, amounts).sum(1) > _OTHER_LANGUAGE * novelty.shape[1] ** 0.5
+        return Evidence(scores, amounts, departures, foreign)
+
+    def log_probabilities(
+        self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"], departures: Tensor | None = None
+    ) -> Tensor:
+        """From the head's evidence, the amount of speech behind it, and how far it departs from the training speech."""
+        if not self.calibration.curve.numel():  # as in a checkpoint of format 1
             return scores.log_softmax(1)
-        # An encoder's frames tell less in a short recording than in the excerpts of long ones that were calibrated on.
-        context = (amounts / self.shortest.clamp(max=self.head.context)).clamp(max=1) ** 0.2
-        return self.calibration(self.head.mean_evidence(scores, amounts) * context[:, None], amounts)
+        return self.calibration(self.head.mean_evidence(scores, amounts), amounts, departures)
 
     def probabilities(self, scores: Float[Tensor, "item class"], amounts: Float[Tensor, " item"]) -> Tensor:
         return self.log_probabilities(scores, amounts).exp()
 
-    def outcomes(self, corpus: Extracted) -> Iterator[tuple[Outcome, str]]:
-        scored = self._scored(corpus)
-        return ((result if isinstance(result, Failure) else next(scored), "") for result in corpus.results)
-
-    def _scored(self, corpus: Extracted) -> Iterator[Outcome]:
+    def outcomes(
+        self, corpus: Extracted, groups: Sequence[Sequence[int]] | None = None
+    ) -> Iterator[tuple[Outcome, str]]:
+        failures = {index: result for index, result in enumerate(corpus.results) if isinstance(result, Failure)}
+        indices, parts = iter(corpus.keys()), []
         for batch in self.batches(corpus):
-            amounts, least = self.head.amounts(batch), min(float(self.shortest.sum()) / 2, self.head.least_amount)
-            refusals = {
-                item: Failure("too little speech", f"{amount:.3g} {self.head.unit}, and it takes {least:.3g}")
-                for item, amount in enumerate(amounts.tolist())
-                if amount < least
-            } | self.head.refusals(batch)
-            scores = self.head.evidence(batch) if len(self.calibration.curve) else self.head(batch)
-            found = self.log_probabilities(scores, amounts).cpu()
-            refusals = dict.fromkeys(found.isnan().any(1).nonzero()[:, 0].tolist(), _NOT_A_NUMBER) | refusals
-            yield from (refusals.get(item, row) for item, row in enumerate(found))
+            parts.append(own := Evidence(*(part.cpu() for part in self.evidence(batch))))
+            refusals = dict.fromkeys(own.foreign.nonzero()[:, 0].tolist(), _NOT_ITS_LANGUAGE)
+            refusals |= dict.fromkeys(own.scores.isnan().any(1).nonzero()[:, 0].tolist(), _NOT_A_NUMBER)
+            refusals |= self.head.refusals(batch)
+            rows = list(islice(indices, len(own.scores)))
+            failures |= {rows[item]: failure for item, failure in refusals.items()}
+        groups = [[index] for index in range(len(corpus.rows))] if groups is None else groups
+        places, usable = (
+            {row: at for at, row in enumerate(corpus.keys())},
+            [[i for i in g if i not in failures] for g in groups],
+        )
+        members = [[places[index] for index in own] for own in usable if own]
+        scored = self._joined(Evidence(*map(torch.cat, zip(*parts, strict=True))), members) if members else iter(())
+        for group, own_rows in zip(groups, usable, strict=True):
+            lost = [failures[index] for index in group if index in failures]
+            note = f"{len(lost)} of {len(group)} recordings were left out ({lost[0].reason})" if lost else ""
+            yield (next(scored), note) if own_rows else (lost[0], "")
+
+    def _joined(self, found: Evidence, members: Sequence[Sequence[int]]) -> Iterator[Outcome]:
+        """Each group's recordings count by their amounts of speech."""
+        order, sizes = [at for own in members for at in own], [len(own) for own in members]
+        shares = found.amounts.double()[order, None]
+        weighted = found.scores[order].double() * (1 if self.head.summed else shares), found.departures[order] * shares
+        totals = Ragged.of(torch.cat([shares, *weighted], 1), sizes).sum().to(self.head.device, non_blocking=True)
+        amounts, scores, departures = totals.split([1, weighted[0].shape[1], weighted[1].shape[1]], 1)
+        divisor, least = amounts.clamp(min=1e-9), min(float(self.shortest.sum()) / 2, self.head.least_amount)
+        rows = self.log_probabilities(
+            scores if self.head.summed else scores / divisor, amounts[:, 0], departures / divisor
+        )
+        for amount, row in zip(amounts[:, 0].tolist(), rows.cpu(), strict=True):
+            if amount < least or not amount:
+                yield Failure("too little speech", f"{amount:.3g} {self.head.unit}, and it takes {least:.3g}")
+            else:
+                yield _NOT_A_NUMBER if row.isnan().any() else row

@@ -33,6 +33,10 @@ class Fusion(Model):
         results = [_either(*pair) for pair in zip(sound.results, lips.results, strict=True)]
         return Extracted(sound.rows, results, sound.store, (sound, lips))
 
+    def for_fitting(self, workspace: Workspace, corpus: Extracted, training: Iterable[int]) -> Extracted:
+        training, pairs = list(training), zip(self.streams, corpus.streams, strict=True)
+        return corpus._replace(parts=[stream.for_fitting(workspace, part, training) for stream, part in pairs])
+
     def fit(self, corpus: Extracted, seed: int = 0) -> dict[str, Any]:
         sound, lips = (stream.fit(part, seed) for stream, part in zip(self.streams, corpus.streams, strict=True))
         self.classes, self.speakers = self.sound.classes, sorted({*self.sound.speakers, *self.lips.speakers})
@@ -47,16 +51,18 @@ class Fusion(Model):
             self.weights = best_weights(scores, smoothed(labels, len(self.classes), len(both)))
         return {"weights": dict(zip(("sound", "lips"), self.weights.tolist(), strict=True))}
 
-    def outcomes(self, corpus: Extracted) -> Iterator[tuple[Outcome, str]]:
+    def outcomes(
+        self, corpus: Extracted, groups: Sequence[Sequence[int]] | None = None
+    ) -> Iterator[tuple[Outcome, str]]:
         weights = self.weights.tolist()
-        streams = (stream.outcomes(part) for stream, part in zip(self.streams, corpus.streams, strict=True))
-        for (sound, _), (lips, _) in zip(*streams, strict=True):
+        streams = (stream.outcomes(part, groups) for stream, part in zip(self.streams, corpus.streams, strict=True))
+        for (sound, note), (lips, _) in zip(*streams, strict=True):
             if isinstance(sound, Failure):
                 yield _either(sound, lips), f"decided by the lips alone; the sound failed with {sound}"
             elif isinstance(lips, Failure):
                 yield sound, f"decided by the sound alone; the lips failed with {lips}"
             else:
-                yield (weights[0] * sound + weights[1] * lips).log_softmax(0), ""
+                yield (weights[0] * sound + weights[1] * lips).log_softmax(0), note
 
 
 def _either(sound: Any, lips: Any) -> Any:

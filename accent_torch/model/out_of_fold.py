@@ -1,66 +1,156 @@
-"""Scores of training recordings, whole and in excerpts, from heads that were solved without their speakers."""
+"""Scores of held-back speakers under each change that a model will meet, from heads that were solved without them."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from accent_torch.estimators.novelty import Distance
+from accent_torch.extraction.workspace import Extracted
 from accent_torch.heads.base import Head, Scorer, Targets
+from accent_torch.model.examples import HARSH, Example, Examples, long_enough, whole, windows
 from accent_torch.ragged import Batch, Ragged
+from accent_torch.store.shards import digest_of
+from accent_torch.transfer import upload
 
+WHOLE, PART, CHANGED, OTHER_TEXT = range(4)  # the kinds of case
 _SHARES = (1 / 3, 1 / 9, 1 / 27, 1 / 81)
+_MOST_ROWS, _MOST_PARTS, _MOST_EMBEDDINGS = 1000, 2500, 10_000
 
 
-class OutOfFold(NamedTuple):
-    items: Int[Tensor, " case"]
-    whole: Bool[Tensor, " case"]
+class Cases(NamedTuple):
+    rows: Int[Tensor, " case"]
+    kinds: Int[Tensor, " case"]
     scores: Float[Tensor, "case class"]
     amounts: Float[Tensor, " case"]
+    novelty: Float[Tensor, "case measure"]
 
-    def with_joined(self, groups: Int[Tensor, " item"]) -> "OutOfFold":
-        """Add a case for each group of several items, as if they were one recording. The scores must be sums."""
-        own, counts = groups[self.items[self.whole]], groups.bincount()
-        order = own.argsort(stable=True)
-        items, scores, amounts = (
-            Ragged(part[self.whole][order], counts) for part in (self.items, self.scores, self.amounts)
+    def take(self, chosen: Bool[Tensor, " case"]) -> "Cases":
+        return Cases(*(part[chosen] for part in self))
+
+
+def measure_novelty(head: Head, distance: Distance, batch: Batch) -> Float[Tensor, "item measure"]:
+    return torch.cat([distance(head.embedding(batch))[:, None], head.novelty(batch)], 1).double()
+
+
+class HeldBack:
+    """A head as it was last solved on a corpus, whose `targets` are those of the rows that have not failed."""
+
+    def __init__(self, head: Head, corpus: Extracted, targets: Targets, seed: int) -> None:
+        self.head, self.corpus, self.targets, self.seed = head, corpus, targets, seed
+        self.places = {row: place for place, row in enumerate(corpus.keys())}
+        self.fold_of = dict(zip(self.places, targets.folds.tolist(), strict=True))
+        self.copies = range(1, 1 + len(corpus.copies) * bool(head.window_rows))
+        self.training = [example for copy in (0, *self.copies) for example in windows(corpus, head, copy)]
+
+    def lesson(self, examples: Sequence[Example], fitting: bool = False) -> tuple[Examples, Targets]:
+        """Batches and targets to solve on or, with every column that `fit` reads, to fit on."""
+        columns, places = (
+            self.head.fitting_columns if fitting else self.head.columns,
+            [self.places[e.row] for e in examples],
         )
-        joined = items.values[items.starts], counts < 0, scores.sum(), amounts.sum()
-        return OutOfFold(*(torch.cat([old, new[counts > 1]]) for old, new in zip(self, joined, strict=True)))
+        batches = Examples(self.corpus, self.head, examples, columns, fitting and self.head.finds_phones)
+        return batches, self.targets.take(upload(places, self.head.device, torch.long))
 
+    def _thinned(self, examples: Sequence[Example], most: int) -> list[Example]:
+        kept = np.random.default_rng(self.seed).permutation(len(examples))[:most]
+        return [examples[at] for at in sorted(kept)]
 
-def score_out_of_fold(
-    head: Head, scorers: Mapping[int, Scorer], batches: Iterable[Batch], targets: Targets, seed: int
-) -> OutOfFold:
-    """Each item is scored by the scorer of its fold."""
-    nothing, first = targets.labels[:0], 0
-    found = [OutOfFold(nothing, nothing.bool(), nothing.double().view(0, targets.classes), nothing.double())]
-    # Drawn on the CPU and for all items at once, so that they depend on neither the device nor the batches.
-    generator = torch.Generator().manual_seed(seed)
-    places = torch.rand(len(targets.labels), len(_SHARES), generator=generator, device="cpu").to(head.device)
-    for batch, part in targets.alongside(batches):
-        for fold in part.folds.unique().tolist():
-            own = (part.folds == fold).nonzero()[:, 0]
-            items, cases = _with_excerpts(head, batch, own, places[first + own])
-            whole = torch.arange(len(items), device=head.device) < len(own)
-            found.append(OutOfFold(first + items, whole, scorers[fold](cases).double(), head.amounts(cases).double()))
-        first += len(part.folds)
-    return OutOfFold(*map(torch.cat, zip(*found, strict=True)))
+    @cached_property
+    def familiar(self) -> list[Example]:
+        """What distances are measured from. Noise and halls must not pass for another language, so they are part."""
+        tolerant = self.corpus.harsh and self.head.knows_language
+        return self.training + (windows(self.corpus, self.head, HARSH) if tolerant else [])
 
+    def embeddings(self, head: Head, examples: Sequence[Example]) -> tuple[Float[Tensor, "item dim"], Targets]:
+        batches, targets = self.lesson(self._thinned(examples, _MOST_EMBEDDINGS))
+        return torch.cat([head.embedding(batch) for batch in batches]).nan_to_num(), targets
 
-def _with_excerpts(
-    head: Head, batch: Batch, items: Int[Tensor, " item"], places: Float[Tensor, "item share"]
-) -> tuple[Int[Tensor, " case"], Batch]:
-    """The items, followed by excerpts of them that are long enough; and the item that each case is from."""
-    steps = batch[head.columns[0]]
-    lengths = steps.lengths[items, None]
-    counts = (lengths * places.new_tensor(_SHARES)).round().long()
-    usable = counts >= head.least_crop
-    starts = (steps.starts[items, None] + (places * (lengths - counts + 1)).long().minimum(lengths - counts))[usable]
-    cases = torch.cat([items, items[:, None].expand_as(usable)[usable]])
-    spans = torch.cat([steps.starts[items], starts]), torch.cat([lengths[:, 0], counts[usable]])
-    return cases, {
-        name: rows.excerpts(*spans) if rows.lengths.equal(steps.lengths) else rows.take(cases)
-        for name, rows in batch.items()
-    }
+    def _rows(self, folds: Iterable[int]) -> set[int]:
+        """By a hash of the id, so the streams of a fused model take the same. Classes take turns, so none is lost."""
+        folds, rows = set(folds), self.corpus.rows
+        held = sorted(
+            (row for row, fold in self.fold_of.items() if fold in folds), key=lambda at: digest_of(rows[at].id)
+        )
+        turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        turn = {row: next(turns[rows[row].label]) for row in held}
+        return set(sorted(held, key=turn.__getitem__)[:_MOST_ROWS])
+
+    def _excerpts(self, entries: Sequence[Example]) -> list[Example]:
+        random, found = np.random.default_rng(self.seed), []
+        for entry, share in itertools.product(entries, _SHARES):
+            first = int(random.integers(entry.steps - (size := round(entry.steps * share)) + 1))
+            found.append(entry._replace(first=first, stop=first + size))
+        return long_enough(found, self.head)
+
+    def _examples(self, rows: set[int]) -> dict[int, list[Example]]:
+        """An encoder's frames tell more in an excerpt of a long recording than in a short one, so it gets crops."""
+
+        def of_rows(examples: Iterable[Example]) -> list[Example]:
+            return [example for example in examples if example.row in rows]
+
+        entries = of_rows(whole(self.corpus, self.head))
+        harsh = of_rows(whole(self.corpus, self.head, HARSH)) if self.corpus.harsh else []
+        if not self.copies:
+            return {WHOLE: entries, PART: self._excerpts(entries), CHANGED: sorted(harsh + self._excerpts(harsh))}
+        crops = self._thinned(of_rows(example for example in self.training if example.copy), _MOST_PARTS)
+        harsh_crops = of_rows(windows(self.corpus, self.head, HARSH)) if harsh else []
+        return {WHOLE: entries, PART: crops, CHANGED: sorted({*harsh, *harsh_crops})}
+
+    def _score(self, head: Head, scorer: Scorer, distance: Distance, kinds: dict[int, list[Example]]) -> list[Cases]:
+        examples = sorted((example, kind) for kind, own in kinds.items() for example in own)
+        found = [
+            (scorer(batch).double(), head.amounts(batch).double(), measure_novelty(head, distance, batch))
+            for batch in self.lesson([example for example, _ in examples])[0]
+        ]
+        names = upload([(example.row, kind) for example, kind in examples], head.device, torch.long)
+        return [Cases(*names.unbind(1), *map(torch.cat, zip(*found, strict=True)))] if found else []
+
+    def cases(self, folds: Sequence[int], embeddings: Tensor, embedded: Targets) -> Cases:
+        """There must be a fold."""
+        kinds, found, (batches, targets) = self._examples(self._rows(folds)), [], self.lesson(self.training)
+        for fold in folds:
+            own = {kind: [e for e in examples if self.fold_of[e.row] == fold] for kind, examples in kinds.items()}
+            with torch.enable_grad():
+                scorer = self.head.without_fold(fold, batches, targets, self.seed)
+            found += self._score(self.head, scorer, Distance().fit(embeddings[embedded.without(fold).final]), own)
+        found += self._on_other_text(folds[: max(1, 2 * len(folds) // 5)]) if self.head.learns_text else []
+        cases = Cases(*map(torch.cat, zip(*found, strict=True)))
+        cases = cases.take((cases.amounts > 0) & (cases.scores.sum(1) + cases.novelty.sum(1)).isfinite())
+        return self._with_speakers(cases) if self.head.summed else cases
+
+    def _on_other_text(self, folds: Sequence[int]) -> list[Cases]:
+        """A head that has heard only the first half of the others' recordings scores the second half of these."""
+
+        def heard(examples: Iterable[Example]) -> list[Example]:
+            return long_enough((e.half(False) for e in examples if self.fold_of[e.row] not in folds), self.head)
+
+        kinds = self._examples(self._rows(folds))
+        unheard = long_enough((e.half(True) for e in kinds[WHOLE] + kinds[PART]), self.head)
+        batches, targets = self.lesson(heard(self.training), fitting=self.head.finds_phones)
+        if not unheard or len(targets.labels[targets.final].unique()) < targets.classes:
+            return []
+        self.head.forget()
+        with torch.enable_grad():
+            (other := deepcopy(self.head)).refit(batches, targets, self.seed)
+        embeddings, embedded = self.embeddings(other, heard(self.familiar))
+        return self._score(other, other.evidence, Distance().fit(embeddings[embedded.final]), {OTHER_TEXT: unheard})
+
+    def _with_speakers(self, cases: Cases) -> Cases:
+        """Add a case for each speaker of several recordings, as if they were one. The scores are sums."""
+        own, voices = cases.take(cases.kinds == WHOLE), {}
+        rows = (self.corpus.rows[row] for row in own.rows.tolist())
+        groups = own.rows.new_tensor([voices.setdefault((row.speaker, row.label), len(voices)) for row in rows])
+        counts, order = groups.bincount(), groups.argsort(stable=True)
+        names, scores, amounts = (Ragged(part[order], counts) for part in (own.rows, own.scores, own.amounts))
+        # Their novelty is that of short recordings, and is not to be taken for that of a long one.
+        unmeasured = own.novelty.new_full((len(counts), own.novelty.shape[1]), torch.nan)
+        joined = Cases(names.values[names.starts], PART + 0 * counts, scores.sum(), amounts.sum(), unmeasured)
+        return Cases(*map(torch.cat, zip(cases, joined.take(counts > 1), strict=True)))

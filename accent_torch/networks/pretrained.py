@@ -87,6 +87,11 @@ def layer_count(settings: Mapping[str, Any]) -> int:
     return int(config.get("encoder_layers") or config["num_hidden_layers"])
 
 
+def width(settings: Mapping[str, Any]) -> int:
+    config = settings["config"]
+    return int(config.get("d_model") or config["hidden_size"])
+
+
 def up_to(depth: int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The tensors of the encoder's first `depth` layers, and of what comes before them."""
 

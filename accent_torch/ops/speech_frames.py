@@ -29,9 +29,3 @@ def hmm_features(cepstra: Ragged) -> tuple[Ragged, Tensor]:
     static = cepstra.with_values(centred / spread[cepstra.owners])
     first = deltas(static)
     return cepstra.with_values(torch.cat([static.values, 4 * first.values, 10 * deltas(first).values], 1)), level < 0.08
-
-
-def has_speech(cepstra: Ragged) -> Tensor:
-    """Whether each recording's level rises and falls as speech does. Steady noise and tones do not; music may."""
-    low, high = quantiles(cepstra.with_values(cepstra.values[:, -1]), [0.05, 0.99]).unbind(1)
-    return high - low > 9 * _NATS_PER_DECIBEL

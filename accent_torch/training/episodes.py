@@ -16,6 +16,7 @@ from accent_torch.estimators.sampling import balanced_sample
 from accent_torch.extraction.workspace import Extracted
 from accent_torch.heads import Head, Targets
 from accent_torch.model.classifier import Classifier
+from accent_torch.model.out_of_fold import HeldBack
 from accent_torch.ops.precision import full_precision
 from accent_torch.store.features import Batches
 from accent_torch.store.shards import digest_of
@@ -100,5 +101,6 @@ class Episodes(nn.Module):
     def adopt(self) -> None:
         """Solve the classifier with these parameters. Only the validation speakers are then fit to calibrate it."""
         classifier = self._models[0]
-        self._with_parameters(classifier.head).solve(classifier.batches(self.corpus), self.targets, self.seed)
-        classifier.calibrate(self.corpus, self.targets, [self.validation], self.seed)
+        held = HeldBack(self._with_parameters(classifier.head), self.corpus, self.targets, self.seed)
+        classifier.head.solve(*held.lesson(held.training), self.seed)
+        classifier.calibrate(held, [self.validation])
