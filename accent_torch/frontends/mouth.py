@@ -12,10 +12,12 @@ from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError, ItemError
 from accent_torch.frontends.base import FrontEnd
 from accent_torch.media.batches import MediaBatch
+from accent_torch.media.decoder import Reader
 from accent_torch.media.video import VideoReader
 from accent_torch.networks.face_weights import HASHES, are_genuine, face_weights
 from accent_torch.networks.faces import MAX_FACES, Frames
 from accent_torch.networks.tracker import FaceTracker
+from accent_torch.ops.articulation import Articulation, coarse, deformations
 from accent_torch.ops.chunks import joined
 from accent_torch.ops.descriptors import DESCRIPTORS, ROI_SIZE
 from accent_torch.ops.likeness import Person, face_shading, strangers
@@ -28,13 +30,17 @@ from accent_torch.transfer import upload
 
 Output = Literal["dct", "dwt", "lbp", "hog", "difference", "roi", "landmarks", "lips"]
 _MIN_DIFFERENCES = 3
-_MIN_TRACKED = 0.25
-_TROUBLES = [
+MIN_TRACKED = 0.25
+TROUBLES = [
     ("no face", "if the video is already cropped to the mouth, pass --data.mouth_only true"),
     ("face too small", f"it needs {MIN_FACE_PIXELS} pixels from ear to ear"),
     ("mouth not in view", "it is at the edge of the picture, turned away or blank"),
     ("another person", 'the video cuts to someone else; give the speaker\'s part as "start" and "end"'),
 ]
+_NO_SPEECH = {
+    "still": ("not speaking", 'the lips hardly move; if they do in a small part, give that as "start" and "end"'),
+    "hidden": ("mouth hidden", "no moving lips can be seen where the mouth should be"),
+}
 
 
 class ClipState(NamedTuple):
@@ -45,6 +51,18 @@ class ClipState(NamedTuple):
     time: float  # the last frame's, or NaN if its ROI is unusable
     person: Person
     troubles: np.ndarray  # the frames with each of the troubles
+    articulation: Articulation
+
+
+class Sighting(NamedTuple):
+    """What a batch's frames show."""
+
+    points: Tensor
+    rois: Tensor
+    previous_rois: Tensor
+    usable: np.ndarray
+    moving: np.ndarray  # usable, and soon after a frame that is
+    states: list[ClipState]
 
 
 class MouthFeatures(FrontEnd):
@@ -71,7 +89,7 @@ class MouthFeatures(FrontEnd):
 
     def fingerprint(self) -> dict[str, Any]:
         settings = super().fingerprint() | {"weights": list(HASHES.values())}
-        del settings["outputs"]
+        settings.pop("outputs", None)
         return settings
 
     def inputs(self, row: Row, digests: Digests) -> object:
@@ -107,18 +125,16 @@ class MouthFeatures(FrontEnd):
             self._built[kind] = part.to(self.device, non_blocking=True)
         return self._built[kind]
 
-    def reader(self) -> VideoReader:
+    def reader(self) -> Reader:
         return VideoReader(self.frame_rate, self.trim_silence)
 
-    @full_precision()
-    def forward(
-        self, batch: MediaBatch, states: Sequence[ClipState | None], columns: Collection[str]
-    ) -> tuple[Batch, Sequence[ClipState | None]]:
+    def look(self, batch: MediaBatch, states: Sequence[ClipState | None]) -> Sighting:
         first, luma, device = batch.pieces[0], batch["luma"].values, self.device
         clips = batch.by_recording("times")
         nobody = torch.full((1 + MAX_FACES, 4), torch.nan, device="cpu")
-        fresh = ClipState(nobody, self._here.new_zeros(ROI_SIZE, ROI_SIZE), np.nan, Person(), np.zeros(len(_TROUBLES)))
-        memories, last_rois, last_times, persons, troubles = zip(*(state or fresh for state in states), strict=True)
+        black = self._here.new_zeros(ROI_SIZE, ROI_SIZE)
+        fresh = ClipState(nobody, black, np.nan, Person(), np.zeros(len(TROUBLES)), Articulation())
+        memories, last_rois, last_times, persons, troubles, so_far = zip(*(own or fresh for own in states), strict=True)
 
         if first.mouth_only:
             rois = joined(lambda part: shrink(part.float()), luma, size=64, row_bytes=5 * luma[0].numel())
@@ -131,8 +147,14 @@ class MouthFeatures(FrontEnd):
                 points = upload(batch.by_recording("points").values, device)
             rois, trouble = self.roi(luma, points)
 
+        starts = clips.starts.numpy()
+        firsts, before = upload(starts, device), torch.stack(last_rois)
+        now = coarse(rois)
+        changes = deformations(now, now.roll(1, 0).index_copy_(0, firsts, coarse(before)))
+
         # Which frames are kept is worked out on the host, after waiting for the device.
-        flags, starts = np.pad(trouble.cpu().numpy(), ((0, 0), (0, 1))), clips.starts.numpy()
+        flags, changed = np.split(torch.cat([trouble, changes], 1).cpu().numpy(), [trouble.shape[1]], 1)
+        flags = np.pad(flags > 0, ((0, 0), (0, 1)))
         if first.points is None and not first.mouth_only:
             columns_of_clips = (
                 face_shading(luma, points).cpu().numpy(),
@@ -143,12 +165,26 @@ class MouthFeatures(FrontEnd):
                 *map(strangers, *(np.split(part, starts[1:]) for part in columns_of_clips), persons), strict=True
             )
             flags[:, -1] = np.concatenate(others)
-        usable, last = ~flags.any(1), starts + clips.sizes - 1
+        usable, last = flags.sum(1) == 0, starts + clips.sizes - 1
         times = np.where(usable, clips.values.numpy(), np.nan)
         previous_times, previous_rois = np.roll(times, 1), rois.roll(1, 0)
-        previous_times[starts], previous_rois[upload(starts, device)] = last_times, torch.stack(last_rois)
+        previous_times[starts], previous_rois[firsts] = last_times, before
         # Only frames that follow each other closely are subtracted, so a gap never turns into a difference image.
         moving = times - previous_times <= max(2.5 / self.frame_rate, 0.15)
+
+        counts = troubles + np.add.reduceat(flags, starts, dtype=int)
+        steps = (np.flatnonzero(own) + start for own, start in zip(np.split(moving, starts[1:]), starts, strict=True))
+        so_far = tuple(own.extended(changed[at], times[at]) for own, at in zip(so_far, steps, strict=True))
+        kept = zip(memories, rois[upload(last, device)], times[last], persons, counts, so_far, strict=True)
+        return Sighting(points, rois, previous_rois, usable, moving, [ClipState(*state) for state in kept])
+
+    @full_precision()
+    def forward(
+        self, batch: MediaBatch, states: Sequence[ClipState | None], columns: Collection[str]
+    ) -> tuple[Batch, Sequence[ClipState | None]]:
+        points, rois, previous_rois, usable, moving, after = self.look(batch, states)
+        first, clips, device = batch.pieces[0], batch.by_recording("times"), self.device
+        starts = clips.starts.numpy()
 
         def only(kept: Any, values: Tensor) -> Ragged:
             rows = values.index_select(0, upload(np.flatnonzero(kept), values.device))
@@ -171,18 +207,17 @@ class MouthFeatures(FrontEnd):
                 upload(part, device, points.dtype)[..., : points.shape[2]] for part in (scales, [0.5, 0.5, 0])
             )
             found["landmarks"] = only(usable, (points + centre) / scale[:, None] - centre)
-
-        counts = troubles + np.add.reduceat(flags, starts, dtype=int)
-        kept = zip(memories, rois[upload(last, device)], times[last], persons, counts, strict=True)
-        return found, [ClipState(*state) for state in kept]
+        return found, after
 
     def check(self, features: Arrays, state: ClipState) -> str:
         troubles, usable = state.troubles.tolist(), len(features["frame_time"])
         frames, too_few = usable + int(sum(troubles)), len(features["time"]) < _MIN_DIFFERENCES
-        if usable < _MIN_TRACKED * frames or (too_few and sum(troubles) > usable):
-            reason, advice = _TROUBLES[troubles.index(max(troubles))]
+        if usable < MIN_TRACKED * frames or (too_few and sum(troubles) > usable):
+            reason, advice = TROUBLES[troubles.index(max(troubles))]
             raise ItemError(reason, f"{usable} of {frames} frames are usable; {advice}")
         if too_few:
             detail = f"{usable} at {self.frame_rate:g} a second, and it takes {_MIN_DIFFERENCES + 1} in a row"
-            raise ItemError("too few frames", detail)
+            raise ItemError("too few frames", f"{detail}; repeats of a still picture do not count")
+        if (verdict := state.articulation.verdict(features["frame_time"])) in _NO_SPEECH:
+            raise ItemError(*_NO_SPEECH[verdict])
         return f"{troubles[-1]:.0f} of {frames} frames were left out, as another person's" * bool(troubles[-1])
