@@ -1,7 +1,7 @@
-"""Given face landmarks: OpenFace CSV, and `.pts` files with one frame each."""
+"""Face landmarks: OpenFace CSV, and `.pts` files with one frame each."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from accent_torch.errors import InputError
-from accent_torch.formats.files import read_text
+from accent_torch.formats.files import read_text, write_csv
 from accent_torch.formats.tables import read_table
 
 POINTS = 68
@@ -91,3 +91,15 @@ def _first_person(frames: dict[float, dict[str, NDArray[np.float32]]]) -> Iterat
             followed = followed if followed in candidates else candidates[0]
             others |= frames[key].keys() - {followed}
             yield key, frames[key][followed]
+
+
+def write_landmarks(
+    path: Path, points: NDArray, seen: NDArray[np.bool_], frame_rate: float, more: Mapping[str, NDArray]
+) -> None:
+    """(frame, 68, 2) points with OpenFace's columns, and `more` columns after them."""
+    header = ["frame", "timestamp", "success", *(f"{axis}_{point}" for axis in "xy" for point in range(POINTS)), *more]
+    rows = (
+        [n + 1, round(n / frame_rate, 6), int(seen[n]), *own.T.ravel().astype(float).round(2).tolist(), *rest.tolist()]
+        for n, (own, rest) in enumerate(zip(points, np.stack(list(more.values()), 1).round(6), strict=True))
+    )
+    write_csv(path, header, rows)
