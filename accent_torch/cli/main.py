@@ -25,6 +25,7 @@ COMMANDS = {
     "predict": "Classify recordings.",
     "extract": "Fill a feature store, continuing where an earlier run stopped.",
     "align": "Write TextGrids from transcripts.",
+    "mouths": "Write steady mouth videos and their landmarks, for lip-reading tools.",
     "explain": "Show what decided the accent of a recording.",
     "listen": "Build a blind listening test that opens in a browser.",
     "paper": "Run a paper's whole protocol.",
