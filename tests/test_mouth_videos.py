@@ -115,7 +115,7 @@ def test_pieces_and_batches_do_not_change_a_video_of_an_odd_size(corpus, tmp_pat
     small, large = (next((tmp_path / name).rglob("*.mp4")) for name in ("1", "1000"))
     np.testing.assert_array_equal(read_pictures(small), read_pictures(large))
     with av.open(str(small)) as container:
-        assert (container.streams.video[0].width, container.streams.video[0].average_rate) == (301, 20)
+        assert (next(container.decode(video=0)).width, container.streams.video[0].average_rate) == (301, 20)
 
 
 @pytest.mark.parametrize("option", [{"size": 5000}, {"frame_rate": 0}, {"data_mouth_only": True}, {"config": "visual"}])
