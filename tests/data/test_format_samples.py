@@ -51,8 +51,11 @@ def test_video(formats):
 def test_only_the_videos_with_a_face_give_features(formats):
     rows = rows_from_paths([formats / "video"])
     for row, result in zip(rows, features(MouthFeatures(5), rows, ["dct"]), strict=True):
-        has_face = row.id.endswith(("single_face", "sample", "sample_fragmented", "sample_portrait"))
-        assert len(result["dct"]) > 3 if has_face else result.reason == "no face", row.id
+        silent = row.id.endswith(("sample", "sample_fragmented", "sample_portrait"))
+        if row.id.endswith("single_face"):
+            assert len(result["dct"]) > 3
+        else:
+            assert result.reason == ("not speaking" if silent else "no face"), row.id
 
 
 @pytest.mark.parametrize(

@@ -104,6 +104,7 @@ def test_a_decoder_is_used_again_unless_it_was_left_in_the_middle_of_a_file(tmp_
 
 
 def test_it_works_beside_the_processes(tmp_path, monkeypatch):
+    monkeypatch.setattr(MouthFeatures, "check", lambda *_: None)  # the clips show no speech
     rows = [clip(tmp_path / f"{crf}.mp4", crf=crf)._replace(mouth_only=True) for crf in (10, 20)]
     expected, library = features(MouthFeatures(), rows, ["dct"], num_workers=1), Library()
     monkeypatch.setattr(frontend_pass, "gpu_decoders", lambda *given: [GPUDecoder(*given[:2], library, given[2])])
