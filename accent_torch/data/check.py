@@ -34,7 +34,8 @@ def check_corpus(rows: Sequence[Row], fingerprints: Mapping[int, Fingerprint | F
     """`fingerprints` holds what came of decoding each row."""
     speakers = Counter(label for label, _ in {(row.label, row.speaker) for row in rows if row.label and row.speaker})
     recordings = Counter(row.label for row in rows)
-    overview = [f"{rows[0].manifest}: {len(rows)} rows"]
+    more = len({row.manifest for row in rows}) - 1
+    overview = [f"{rows[0].manifest}{f' and {more} more' * bool(more)}: {len(rows)} rows"]
     overview += [f"  {label}: {speakers[label]} speakers, {recordings[label]} rows" for label in sorted(speakers)]
     problems = {
         "Labels, speakers and splits": list(training_problems(rows)),
@@ -58,7 +59,9 @@ def _size(path: Path) -> int | None:
 
 def _file_problems(rows: Sequence[Row], fingerprints: Mapping[int, Fingerprint | Failure]) -> Iterator[str]:
     for index, row in enumerate(rows):
-        for name in filter(None, (row.path, row.alignment, row.landmarks)):
+        if row.source and isinstance(failure := fingerprints.get(index), Failure):
+            yield f"{row.place}: {row.path or row.id}: {failure}."
+        for name in filter(None, ("" if row.source else row.path, row.alignment, row.landmarks)):
             size = _size(path := row.locate(name))
             if not size and not (size is None and name == row.landmarks and os.path.isdir(path)):  # noqa: PTH112
                 yield f"{row.place}: {path} is {'missing' if size is None else 'empty'}."
@@ -75,12 +78,15 @@ def _duplicates(rows: Sequence[Row], fingerprints: Mapping[int, Fingerprint | Fa
         if (
             (row.speaker, row.split) != (other.speaker, other.split)
             or (row.start, row.end) == (other.start, other.end)
-            or row.path != other.path
+            or (row.path, row.source) != (other.path, other.source)
         ):
             with suppress(ItemError):
                 if take_turns(row, other):
                     continue
-            yield f"{row.place}: {row.path} is a duplicate of {other.path} (line {other.line}), in whole or in part."
+            yield (
+                f"{row.place}: {row.path or row.id} is a duplicate of {other.path or other.id} "
+                f"({other.place_beside(row)}), in whole or in part."
+            )
 
 
 def _alignment_problems(rows: Sequence[Row]) -> Iterator[str]:

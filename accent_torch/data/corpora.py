@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from accent_torch.data.manifest import COLUMNS, MIX, Row, media_files, original_name, parse_channel, rows_from_files
+from accent_torch.data.labels import LabelMap, listed_accents
+from accent_torch.data.manifest import MIX, Row, media_files, original_name, parse_channel, rows_from_files
+from accent_torch.data.records import COLUMNS
 from accent_torch.errors import Failure, InputError
 from accent_torch.formats.files import read_text, write_csv
 from accent_torch.formats.tables import parse_seconds, read_table
@@ -22,11 +24,6 @@ def _folders(source: Path) -> Found:
         yield row._replace(id="", label=label, speaker=speaker)
 
 
-def _accents(cell: str) -> str:
-    """Sorted, with bars between them. Bars or commas part them, but commas also occur in brackets within one."""
-    return "|".join(sorted({accent.strip() for accent in re.findall(r"(?:\([^()]*\)|[^|,])+", cell)} - {""}))
-
-
 def _common_voice(source: Path) -> Found:
     """a TSV of any Common Voice release, scripted or spontaneous, with its audio folder beside it"""
     if source.is_dir():
@@ -38,7 +35,7 @@ def _common_voice(source: Path) -> Found:
             yield Failure("cells are shifted or missing", f"{source}, line {line}")
             continue
         clip = source.parent / folder / name
-        accents = _accents(cells.get("accents") or cells.get("accent", ""))
+        accents = listed_accents(cells.get("accents") or cells.get("accent", ""))
         yield Row(
             "",
             str(clip if clip.suffix else clip.with_suffix(".mp3")),  # the first release leaves the extension out
@@ -166,7 +163,7 @@ def write_manifest(kind: str, source: Path, out: Path, labels: Path | None = Non
     if speaker is not None:
         rows = [row._replace(speaker=_find_speaker(speaker, row, source)) for row in rows]
     if labels is not None:
-        listed = _label_list(labels)
+        listed = LabelMap(labels)
         rows = [_relabelled(row, listed) for row in rows]
     skipped += [row.failure for row in rows if row.failure]
     rows = [row for row in rows if not row.failure]
@@ -221,24 +218,6 @@ def _find_speaker(pattern: str, row: Row, source: Path) -> str:
     return found[1 if found.lastindex else 0] or ""
 
 
-def _label_list(path: Path) -> dict[tuple[str, str], str]:
-    """By speaker, or by the accent that the corpus gives."""
-    labels: dict[tuple[str, str], str] = {}
-    for line, cells in read_table(path, "label", ("speaker", "accent", "label")):
-        column = "speaker" if "speaker" in cells else "accent"
-        if {column, "label"} <= cells.keys() and labels.setdefault(
-            _listed_as(column, cells[column]), cells["label"]
-        ) != cells["label"]:
-            raise InputError(f'{path}, line {line}: {column} "{cells[column]}" has another label further up.')
-    if not labels:
-        raise InputError(f'{path}: no row has a "label" and either a "speaker" or an "accent".')
-    return labels
-
-
-def _listed_as(column: str, cell: str) -> tuple[str, str]:
-    return column, (_accents(cell) if column == "accent" else cell).casefold()
-
-
-def _relabelled(row: Row, listed: dict[tuple[str, str], str]) -> Row:
-    label = listed.get(_listed_as("speaker", row.speaker)) or listed.get(_listed_as("accent", row.label), "")
+def _relabelled(row: Row, listed: LabelMap) -> Row:
+    label = listed(row)
     return row._replace(label=label, failure=None if label else row.failure)

@@ -40,7 +40,7 @@ def given_phones(row: Row, sample_rate: int = TIMIT_RATE, duration: float = 0.0)
 
 def take_turns(first: Row, second: Row) -> bool:
     """Whether two rows of one file have alignments that mostly speak at different times."""
-    if not (first.alignment and second.alignment and first.locate(first.path) == second.locate(second.path)):
+    if not (first.alignment and second.alignment and first.media == second.media):
         return False
     spoken = []
     for row in (first, second):

@@ -4,28 +4,20 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from accent_torch.data.locations import corpus_records
+from accent_torch.data.records import AUDIO_SUFFIXES, SPLITS, VIDEO_SUFFIXES, Columns, Record
+from accent_torch.data.sources import InShard, Media, Source
 from accent_torch.errors import Failure, InputError
-from accent_torch.formats.tables import parse_seconds, read_table
+from accent_torch.formats.tables import parse_seconds
 
 MAX_ROWS = 10_000_000
-COLUMNS = (
-    *("id", "path", "speaker", "label", "gender", "split"),
-    *("start", "end", "transcript", "alignment", "tier", "landmarks", "track", "channel"),
-)
-AUDIO_SUFFIXES = frozenset(".wav .flac .mp3 .m4a .aac .ogg .oga .opus .sph .aif .aiff .au .caf .wma .amr .mka".split())
-VIDEO_SUFFIXES = frozenset(".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .3gp .wmv .flv .mts .ogv .mxf".split())
 MIX = -1
 _CHANNELS = {"a": 0, "b": 1, "left": 0, "right": 1, "l": 0, "r": 1, "mix": MIX}
 _TOTALS = re.compile(r"(grand |sub)?totals?|totale|sum|summe|gesamt|ergebnis|count|mean|average", re.IGNORECASE)
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "val", "valid", "dev", "development"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
 
 
 class Row(NamedTuple):
@@ -53,6 +45,12 @@ class Row(NamedTuple):
     failure: Failure | None = None
     recognised: bool = False  # its transcript is a recogniser's
     phones: Sequence[tuple[float, float, int]] = ()  # the times and codes of that alignment, while it is decoded
+    source: Source | None = None  # its media, if that is not a file; `path` is then only a name, and may be empty
+    unit: str = "line"  # what `line` counts
+
+    @property
+    def media(self) -> Media:
+        return self.source or self.locate(self.path)
 
     @property
     def has_phones(self) -> bool:
@@ -60,7 +58,11 @@ class Row(NamedTuple):
 
     @property
     def place(self) -> str:
-        return f"{self.manifest}, line {self.line}" if self.manifest else self.path
+        return f"{self.manifest}, {self.unit} {self.line}" if self.manifest else self.path
+
+    def place_beside(self, other: "Row") -> str:
+        """For a message that has named the other's place."""
+        return f"{self.unit} {self.line}" if self.manifest and self.manifest == other.manifest else self.place
 
     def locate(self, written: str) -> Path:
         path = Path(self.manifest).parent / os.path.expanduser(written)  # noqa: PTH111 (Path raises on "~name")
@@ -69,46 +71,68 @@ class Row(NamedTuple):
         return path.absolute()
 
 
-def read_manifest(manifest: Path) -> list[Row]:
-    rows: list[Row] = []
-    named: dict[str, int] = {}
-    name = str(manifest)
-    for line, cells in read_table(manifest, "path", COLUMNS):
-        if len(rows) == MAX_ROWS:
-            raise InputError(f"{manifest}: more than the limit of {MAX_ROWS:,} rows. Split it.")
-        try:
-            rows.append(_row(cells, name, line))
-        except ValueError as error:
-            raise InputError(f"{manifest}, line {line}: {error}") from None
-        if "id" in cells and named.setdefault(cells["id"], line) != line:
-            raise InputError(
-                f'{manifest}, line {line}: the id "{cells["id"]}" is also on line {named[cells["id"]]}. '
-                'Give each row its own id, or drop the "id" column.'
-            )
-    if not rows:
+def read_manifest(manifest: Path, columns: Mapping[str, str | None] | None = None) -> list[Row]:
+    """The rows of anything that `--data.manifest` takes. `columns` maps manifest columns to the corpus's own."""
+    names = Columns(columns)
+    if not (rows := rows_of(corpus_records(manifest, names))):
         raise InputError(f"{manifest}: no rows below the header.")
+    names.check(str(manifest))
+    return rows
+
+
+def rows_of(records: Iterable[Record | Row]) -> list[Row]:
+    rows: list[Row] = []
+    named: dict[str, Row] = {}
+    for record in records:
+        if len(rows) == MAX_ROWS:
+            raise InputError(f"{rows[0].manifest}: more than the limit of {MAX_ROWS:,} rows. Split it.")
+        if isinstance(record, Row):
+            rows.append(record)
+            continue
+        try:
+            rows.append(row := _row(record))
+        except ValueError as error:
+            raise InputError(f"{record.origin}, {record.unit} {record.number}: {error}") from None
+        if row.id and (first := named.setdefault(row.id, row)) is not row:
+            raise InputError(
+                f'{row.place}: the id "{row.id}" is also on {first.place_beside(row)}. '
+                'Give each row its own id, or drop the "id" column (--data.columns.id null).'
+            )
     return _with_ids(rows)
 
 
-def _row(cells: dict[str, str], manifest: str, line: int) -> Row:
-    get = cells.get
-    if "path" not in cells:
+def in_reading_order(rows: Sequence[Row], indices: Sequence[int]) -> Sequence[int]:
+    """Rows that lie in shards go in the order of those, so that no part of a shard is read twice."""
+    if not any(isinstance(rows[index].source, InShard) for index in indices):
+        return indices
+
+    def position(index: int) -> tuple[str, int]:
+        source = rows[index].source
+        return (str(source.shard.path), source.position) if isinstance(source, InShard) else ("", index)
+
+    return sorted(indices, key=position)
+
+
+def _row(record: Record) -> Row:
+    manifest, line, cells, source, unit = record
+    get, path = cells.get, cells.get("path", "")
+    if not (path or source):
         raise ValueError('the "path" cell is empty.')
-    if _TOTALS.fullmatch(cells["path"].rstrip(": ")) and not (Path(manifest).parent / cells["path"]).is_file():
-        raise ValueError(f'"{cells["path"]}" is a spreadsheet\'s summary, not a recording. Remove the row.')
+    if not source and _TOTALS.fullmatch(path.rstrip(": ")) and not (Path(manifest).parent / path).is_file():
+        raise ValueError(f'"{path}" is a spreadsheet\'s summary, not a recording. Remove the row.')
     start, end = _time(cells, "start") or 0.0, _time(cells, "end")
     if end is not None and end <= start:
         raise ValueError(f'"end" ({end:g} s) is not after "start" ({start:g} s).')
     split = get("split", "").casefold()
-    if split and split not in _SPLITS:
+    if split and split not in SPLITS:
         raise ValueError(f'the split "{cells["split"]}" is not train, validation or test.')
     return Row(
         get("id", ""),
-        cells["path"],
+        path,
         _name(get("speaker", "")),
         _name(get("label", "")),
         _name(get("gender", "").casefold()),
-        _SPLITS.get(split, ""),
+        SPLITS.get(split, ""),
         start,
         end,
         get("transcript", ""),
@@ -120,6 +144,8 @@ def _row(cells: dict[str, str], manifest: str, line: int) -> Row:
         line,
         _count(cells["track"], "track", "0, 1 and so on") if "track" in cells else None,
         parse_channel(get("channel", "")),
+        source=source,
+        unit=unit,
     )
 
 
@@ -158,7 +184,8 @@ def _with_ids(rows: list[Row]) -> list[Row]:
     for index, row in enumerate(rows):
         if row.id:
             continue
-        name = stem = os.path.splitext(row.path.replace("\\", "/"))[0]  # noqa: PTH122 (Path is slow on a million rows)
+        stem = os.path.splitext(row.path.replace("\\", "/"))[0]  # noqa: PTH122 (Path is slow on a million rows)
+        name = stem = stem or str(index)
         if row.start or row.end is not None:
             name = stem = f"{stem}_{row.start:.10g}-{'end' if row.end is None else format(row.end, '.10g')}"
         if row.track is not None:
@@ -230,8 +257,8 @@ def near_duplicates(rows: Sequence[Row], column: str) -> list[str]:
         first.setdefault(getattr(row, column), row)
     seen: dict[str, str] = {}
     return [
-        f'{row.place}: the {column} "{value}" differs from "{other}" (line {first[other].line}) only in case '
-        "or spaces. Spell them alike, or give them clearly different names."
+        f'{row.place}: the {column} "{value}" differs from "{other}" ({first[other].place_beside(row)}) only in '
+        "case or spaces. Spell them alike, or give them clearly different names."
         for value, row in first.items()
         if (other := seen.setdefault(re.sub(r"\s", "", value).casefold(), value)) != value
     ]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from accent_torch.data.fingerprints import opaque_fingerprint
-from accent_torch.data.manifest import Row
+from accent_torch.data.manifest import Row, in_reading_order
 from accent_torch.errors import Failure, ItemError
 from accent_torch.extraction.passes import End, Pass
 from accent_torch.extraction.resources import Resources, usable_cores
@@ -45,13 +45,12 @@ class FrontEndPass(Pass):
         workers = usable_cores() if self.resources.num_workers is None else max(1, self.resources.num_workers)
         reader, timeout = self.frontend.reader(), self.resources.timeout
         decoders = [*gpu_decoders(reader, timeout, self.device), *(Decoder(reader, timeout) for _ in range(workers))]
-        return interleaved(self.share, self._events, decoders, self.batch_bytes)
+        return interleaved(in_reading_order(self.rows, self.share), self._events, decoders, self.batch_bytes)
 
     def _key(self, row: Row) -> str:
         digests, chosen = self.store.digests, [row.track, row.channel] * ((row.track, row.channel) != (None, None))
-        return entry_key(
-            digests.of(row.locate(row.path)), [row.start, row.end, *chosen], self.frontend.inputs(row, digests)
-        )
+        media = row.source.digest(digests) if row.source else digests.of(row.locate(row.path))
+        return entry_key(media, [row.start, row.end, *chosen], self.frontend.inputs(row, digests))
 
     def _events(self, index: int, decoder: Decoder) -> Generator[Any, None, None]:
         """This runs in the decoder's thread."""
@@ -92,4 +91,5 @@ class FrontEndPass(Pass):
 def _failure_key(row: Row, key: str) -> str:
     """Unlike features, a failure is not shared by files of equal content, which it names, nor outlasts an upgrade."""
     files = [str(row.locate(name)) for name in (row.path, row.alignment, row.landmarks)]
+    files += [str(row.source)] * bool(row.source)
     return digest_of([key, files, _VERSIONS])

@@ -1,12 +1,14 @@
 """What a job may use."""
 
+import logging
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from accent_torch.data.manifest import Row, parse_channel, read_manifest, rows_from_paths
+from accent_torch.data.inputs import rows_from
+from accent_torch.data.labels import LabelMap, choose_classes, summarise_left_out
+from accent_torch.data.manifest import Row, parse_channel, read_manifest
 from accent_torch.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,11 +48,16 @@ class Corpus(Resources):
     """The recordings, and what may be used to read them.
 
     Args:
-        manifest: A CSV, TSV or JSON Lines file with path, speaker and label columns.
+        manifest: A CSV, TSV or JSON Lines file with path, speaker and label columns; Parquet or WebDataset shards, by
+            name, pattern or folder; a NeMo or lhotse manifest; or an audio folder with a metadata.csv.
         store: A feature store to use and add to. Without one, features last only as long as the command.
         tier: The TextGrid tier that holds the phones, for rows without a `tier` cell.
         mouth_only: The videos are already cropped to the mouth, so no face is looked for.
         channel: For rows without a `channel` cell: 0, 1 and so on, or mix.
+        columns: The corpus's own names for manifest columns, such as {label: accent}. With null, a column is ignored.
+        labels: Maps the corpus's labels to classes, and leaves out the other rows: a mapping, or a table with the
+            columns accent (or speaker) and label.
+        min_speakers: Leaves out the classes that have fewer speakers.
     """
 
     manifest: str | None = None
@@ -58,12 +65,24 @@ class Corpus(Resources):
     tier: str = ""
     mouth_only: bool = False
     channel: int | str | None = None
+    columns: dict[str, str | None] | None = None
+    labels: dict[Any, Any] | str | None = None
+    min_speakers: int = 0
 
-    def read(self, media: Sequence[str] = ()) -> list[Row]:
-        """The manifest's rows or, in its place, those of files and folders."""
-        if bool(media) == bool(self.manifest):
-            raise InputError("Give a manifest or media files, not both." if media else "Give --data.manifest FILE.")
-        rows = read_manifest(Path(self.manifest)) if self.manifest else rows_from_paths(media)
+    def read(self, media: Any = (), sample_rate: int | None = None) -> list[Row]:
+        """The manifest's rows or, in its place, those of anything that `rows_from` takes."""
+        given = not (media is None or (isinstance(media, list | tuple) and not media))
+        if given == bool(self.manifest):
+            raise InputError("Give a manifest or media files, not both." if given else "Give --data.manifest FILE.")
+        if self.min_speakers < 0:
+            raise InputError("--data.min_speakers must not be negative.")
+        labels = None if self.labels is None else LabelMap(self.labels)
+        if self.manifest:
+            rows = read_manifest(Path(self.manifest), self.columns)
+        else:
+            rows = rows_from(media, sample_rate, self.columns)
+        if labels or self.min_speakers:
+            rows = _in_classes(rows, labels, self.min_speakers)
         try:
             channel = parse_channel("" if self.channel is None else str(self.channel))
         except ValueError:
@@ -78,6 +97,18 @@ class Corpus(Resources):
             )
             for row in rows
         ]
+
+
+def _in_classes(rows: list[Row], labels: LabelMap | None, min_speakers: int) -> list[Row]:
+    kept, left_out = choose_classes(rows, labels, min_speakers)
+    summary = summarise_left_out(left_out, len(rows))
+    if not kept:
+        hint = "" if any(row.label for row in rows) else " Name the column of labels with --data.columns.label."
+        raise InputError(f"{summary}\nNo row is left.{hint}")
+    ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"))
+    if left_out and set(ranks) == {"0"}:
+        logging.getLogger("accent_torch").warning("%s", summary)
+    return kept
 
 
 def choose_device(accelerator: str | None = None) -> "torch.device":

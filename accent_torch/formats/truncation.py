@@ -4,14 +4,11 @@ FFmpeg decodes either without complaint. The sizes in bytes that containers decl
 """
 
 import re
-from pathlib import Path
 from typing import BinaryIO, Literal
 
 
-def is_truncated(path: Path) -> bool:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        return _declared_size(file, size) > size + 8  # some writers are off by a pad byte or a chunk header
+def is_truncated(file: BinaryIO, size: int) -> bool:
+    return _declared_size(file, size) > size + 8  # some writers are off by a pad byte or a chunk header
 
 
 def _declared_size(file: BinaryIO, size: int) -> int:

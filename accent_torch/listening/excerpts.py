@@ -79,7 +79,7 @@ class Cutter:
         """Segments that do not overlap, from anywhere between the leading and the trailing silence."""
         try:
             length = span_seconds(row)
-            start, end = speech_span(row.locate(row.path), row.start, row.end, 0.05, row.track, row.channel)
+            start, end = speech_span(row.media, row.start, row.end, 0.05, row.track, row.channel)
             if (length := min(end or np.inf, row.start + length) - start) < MIN_SECONDS:
                 raise ItemError("too short", f"a segment needs {MIN_SECONDS} s")
             count, usable = max(1, int(length / self.seconds)), False

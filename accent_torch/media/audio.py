@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import av
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from accent_torch.data.fingerprints import Peaks
 from accent_torch.data.manifest import MIX, Row
+from accent_torch.data.sources import Media
 from accent_torch.errors import ItemError
 from accent_torch.media.channels import Mixer
 from accent_torch.media.containers import chosen_track, open_media, timed_frames
@@ -22,7 +22,7 @@ _BLOCK = 1 << 15
 
 
 def read_audio(
-    path: Path,
+    path: Media,
     rate: int,
     start: float = 0.0,
     end: float | None = None,
@@ -104,7 +104,7 @@ class AudioSpan:
 
     def __init__(self, row: Row, rate: int, high_hz: float = 0.0) -> None:
         """The recording's own sample rate must reach `high_hz`."""
-        path = row.locate(row.path)
+        path = row.media
         with open_media(path) as container:
             codec = chosen_track(container, "audio", row.track).codec_context
             self.own_rate = codec.sample_rate if codec else 0
@@ -154,7 +154,7 @@ def audible_track(container: InputContainer, track: int | None) -> av.AudioStrea
 
 
 def speech_span(
-    path: Path,
+    path: Media,
     start: float,
     end: float | None,
     margin: float = 0.2,

@@ -1,5 +1,8 @@
 """Opening a local media file, and decoding one of its streams on the file's own clock."""
 
+import errno
+import io
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +13,7 @@ import av
 from av.container import InputContainer
 from av.stream import Disposition
 
+from accent_torch.data.sources import Media
 from accent_torch.errors import ItemError, PartlyRead
 from accent_torch.formats.truncation import is_truncated
 
@@ -21,17 +25,37 @@ _FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dv,eac3,flac,flv,ircam,ivf,matroska,mov,mp3,mpeg,mpegts,mxf,nistsphere,nut,"
     "ogg,rm,sox,voc,w64,wav,wv,yuv4mpegpipe"
 )
+_thread = threading.local()
+
+
+class _InMemory(io.BytesIO):
+    def seek(self, offset: int, whence: int = 0) -> int:
+        """FFmpeg tries places that a damaged header gives, and expects a file's error number."""
+        return -errno.EINVAL if whence == 0 and offset < 0 else super().seek(offset, whence)
 
 
 @contextmanager
-def open_media(path: Path) -> Iterator[InputContainer]:
-    if not path.stat().st_size:
+def collected_notes() -> Iterator[list[str]]:
+    """What was lost of the media that this thread decodes meanwhile. Elsewhere that is a warning."""
+    _thread.notes = notes = []
+    try:
+        yield notes
+    finally:
+        _thread.notes = None
+
+
+@contextmanager
+def open_media(path: Media) -> Iterator[InputContainer]:
+    content = b"" if isinstance(path, Path) else path.read()
+    if not (size := path.stat().st_size if isinstance(path, Path) else len(content)):
         raise ItemError("empty file", str(path))
-    if is_truncated(path):
-        raise ItemError("truncated file", f"{path} is shorter than its header says")
+    with path.open("rb") if isinstance(path, Path) else io.BytesIO(content) as file:
+        if is_truncated(file, size):
+            raise ItemError("truncated file", f"{path} is shorter than its header says")
     options = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
     try:
-        container = av.open(f"file:{path}", container_options=options, options={"max_pixels": str(MAX_PIXELS)})
+        opened = _InMemory(content) if content else f"file:{path}"
+        container = av.open(opened, "r", container_options=options, options={"max_pixels": str(MAX_PIXELS)})
     except av.FFmpegError as error:
         raise ItemError("not a media file", f"{path} is damaged, or is not audio or video ({error.strerror})") from None
     try:
@@ -117,6 +141,8 @@ def timed_frames(container: InputContainer, stream: Any, start: float = 0.0) -> 
     if container.format.name == "flac" and not first and expected < declared - 0.01:  # FLAC declares samples, not bytes
         raise ItemError("truncated file", f"{expected:.1f} s of the {declared:.1f} s that its header gives")
     if damaged_tail:
-        warnings.warn(
-            f"the {stream.type} is damaged after {expected:.1f} s, and only that much was used", PartlyRead, 1
-        )
+        note = f"the {stream.type} is damaged after {expected:.1f} s, and only that much was used"
+        if getattr(_thread, "notes", None) is None:
+            warnings.warn(note, PartlyRead, 1)
+        else:
+            _thread.notes.append(note)

@@ -39,7 +39,7 @@ class Cues(Piece):
 
 def span_seconds(row: Row) -> float:
     """How long the row's span is, going by the file's header or, if that does not say, by its packets."""
-    with open_media(row.locate(row.path)) as container:
+    with open_media(row.media) as container:
         end = (container.duration or 0) / av.time_base or row.end
         end = end or max((float(p.pts * p.time_base) for p in container.demux() if p.pts and p.time_base), default=0)
     return max(0, min(end, row.end or math.inf) - row.start)
@@ -49,13 +49,13 @@ def samples_of(row: Row, rate: int, start: float, end: float) -> Samples:
     return np.concatenate(
         [
             np.zeros(0, np.float32),
-            *read_audio(row.locate(row.path), rate, start, end, row.track, MIX if row.channel is None else row.channel),
+            *read_audio(row.media, rate, start, end, row.track, MIX if row.channel is None else row.channel),
         ]
     )
 
 
 def read_cues(row: Row) -> Iterator[Cues]:
-    with open_media(row.locate(row.path)) as container:
+    with open_media(row.media) as container:
         properties, audible = [f"container {container.format.name}"], False
         if (track := audible_track(container, row.track)) and (sound := track.codec_context):
             octave = round(math.log2(sound.bit_rate / 1000)) if sound.bit_rate else None

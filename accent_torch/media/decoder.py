@@ -1,6 +1,7 @@
 """A process that decodes, so that a file which hangs or crashes FFmpeg costs one row and not the job.
 
-It is a plain subprocess: `multiprocessing` would import torch again in each one, and rerun the user's script.
+It is a plain subprocess: `multiprocessing` would import torch again in each one, and rerun the user's script. Media
+that is already in memory is decoded in the calling thread, since a process takes longer to start than that does.
 """
 
 import os
@@ -9,7 +10,6 @@ import signal
 import subprocess
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from itertools import count
@@ -17,7 +17,9 @@ from typing import Any, NamedTuple, cast
 
 from accent_torch.data.fingerprints import Fingerprint
 from accent_torch.data.manifest import Row
-from accent_torch.errors import Failure, ItemError, PartlyRead
+from accent_torch.data.sources import Encoded
+from accent_torch.errors import Failure, ItemError
+from accent_torch.media.containers import collected_notes
 
 Reader = Callable[[Row], Iterator[Any]]  # it yields pieces, and may return their fingerprint
 
@@ -39,6 +41,10 @@ class Decoder:
 
     def read(self, row: Row) -> Generator[Any, None, Reading]:
         """Yield the reader's pieces, or raise its ItemError. A crash may not be the file's fault, so it tries twice."""
+        if source := row.source:  # a shard is read here, where the decoders share the work
+            row = row._replace(source=Encoded(source.read(), str(source)))
+            if source.in_memory:
+                return (yield from self._read_here(row))
         sent = [0]
         try:
             return (yield from self._read(row, sent))
@@ -46,6 +52,14 @@ class Decoder:
             if error.failure.reason != "decoder crashed" or self._interrupted:
                 raise
         return (yield from self._read(row, sent))
+
+    def _read_here(self, row: Row) -> Generator[Any, None, Reading]:
+        for message in _messages(self.reader, row):
+            if isinstance(message, Failure):
+                raise ItemError(message.reason, message.detail)
+            if not isinstance(message, Reading):
+                yield message
+        return message
 
     def _read(self, row: Row, sent: list[int]) -> Generator[Any, None, Reading]:
         process = self._process = self._process or _start()
@@ -122,10 +136,9 @@ def serve() -> None:
 
 def _messages(reader: Reader, row: Row) -> Iterator[Any]:
     try:
-        with warnings.catch_warnings(record=True, action="always", category=PartlyRead) as caught:
+        with collected_notes() as notes:
             fingerprint = yield from cast(Any, reader(row))
-        notes = dict.fromkeys(str(warning.message) for warning in caught or () if warning.category is PartlyRead)
-        yield Reading(fingerprint, "; ".join(notes))
+        yield Reading(fingerprint, "; ".join(dict.fromkeys(notes)))
     except ItemError as error:
         yield error.failure
     except MemoryError:

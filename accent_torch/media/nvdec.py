@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from torch import Tensor, cuda
 
 from accent_torch.data.manifest import Row
+from accent_torch.data.sources import Media
 from accent_torch.errors import InputError, ItemError
 from accent_torch.media.containers import open_media, start_seconds
 from accent_torch.media.decoder import Decoder, Reader, Reading
@@ -63,6 +64,8 @@ class GPUDecoder(Decoder):
         self.on_device = replace(reader, source=partial(_DeviceFrames, _Engine(library, device)), stack=torch.stack)
 
     def read(self, row: Row) -> Generator[Any, None, Reading]:
+        if row.source:  # its demuxer takes only a file's name
+            return (yield from super().read(row))
         started = False
         try:
             first, started = next(pieces := self.on_device(row)), True
@@ -121,12 +124,13 @@ class _Engine:
 class _DeviceFrames(FrameSource):
     """Takes upright 8-bit 4:2:0 H.264 and HEVC that needs no scaling. Every correct decoder gives the same pixels."""
 
-    def __init__(self, engine: _Engine, path: Path, container: InputContainer, stream: av.VideoStream) -> None:
+    def __init__(self, engine: _Engine, path: Media, container: InputContainer, stream: av.VideoStream) -> None:
         super().__init__(path, container, stream)
         self.engine = engine
 
     def frames(self, start: float) -> Iterator[tuple[float, Any]]:
         times, codec = self._times(start), self.stream.codec_context
+        assert isinstance(self.path, Path)
         return zip(times, self.engine.frames(self.path, codec.height, codec.width), strict=True)
 
     def _times(self, start: float) -> list[float]:

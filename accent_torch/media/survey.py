@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from accent_torch.data.fingerprints import Fingerprint, picture_fingerprint
-from accent_torch.data.manifest import VIDEO_SUFFIXES, Row
+from accent_torch.data.manifest import Row
+from accent_torch.data.records import VIDEO_SUFFIXES
 from accent_torch.errors import Failure, ItemError
 from accent_torch.media.audio import AudioSpan
 from accent_torch.media.decoder import Decoder
@@ -18,7 +19,7 @@ from accent_torch.media.video import read_frames
 
 def _read(row: Row) -> Generator[None, None, Fingerprint]:
     """That of its sound or, if it has none, of its pictures."""
-    if not os.path.isfile(row.locate(row.path)):  # noqa: PTH113, since pathlib raises for too long a name
+    if not (row.source or os.path.isfile(row.locate(row.path))):  # noqa: PTH113 (pathlib raises for too long a name)
         raise ItemError("missing file")
     try:
         audio, given = AudioSpan(row, 8000), None
@@ -28,13 +29,13 @@ def _read(row: Row) -> Generator[None, None, Fingerprint]:
             yield None  # a sign of life
         return finish(audio, given)
     except ItemError as error:
-        if (
-            error.failure.reason not in ("no audio track", "silent audio")
-            or Path(row.path).suffix.lower() not in VIDEO_SUFFIXES
+        named_video = Path(row.path).suffix.lower() in VIDEO_SUFFIXES
+        if error.failure.reason not in ("no audio track", "silent audio") or not (
+            named_video or (not row.path and error.failure.reason == "no audio track")
         ):
             raise
     tokens = []
-    for frame in read_frames(row.locate(row.path), 1000, row.start, row.end, track=row.track):
+    for frame in read_frames(row.media, 1000, row.start, row.end, track=row.track):
         tokens.append(frame.token)
         if len(tokens) % 256 == 0:
             yield None

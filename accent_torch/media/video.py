@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from accent_torch.data.fingerprints import Fingerprint, picture_fingerprint, picture_token
 from accent_torch.data.manifest import Row
+from accent_torch.data.sources import Media
 from accent_torch.errors import InputError, ItemError
 from accent_torch.formats.landmarks import read_landmarks
 from accent_torch.media.audio import speech_span
@@ -62,7 +62,7 @@ class VideoPiece(Piece):
 class FrameSource:
     """Decodes one stream with FFmpeg. A subclass may keep its planes on a GPU instead."""
 
-    def __init__(self, path: Path, container: InputContainer, stream: av.VideoStream) -> None:
+    def __init__(self, path: Media, container: InputContainer, stream: av.VideoStream) -> None:
         self.path, self.container, self.stream = path, container, stream
         self.upright: Upright | None = None
 
@@ -78,7 +78,7 @@ class FrameSource:
         return luma[::4, ::4].astype(np.int16)
 
 
-Source = Callable[[Path, InputContainer, av.VideoStream], FrameSource]
+Source = Callable[[Media, InputContainer, av.VideoStream], FrameSource]
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class VideoReader:
     stack: Callable[[list[Any]], Any] = np.stack
 
     def __call__(self, row: Row) -> Generator[VideoPiece, None, Fingerprint]:
-        path = row.locate(row.path)
+        path = row.media
         try:
             landmarks = read_landmarks(row.locate(row.landmarks)) if row.landmarks and not row.mouth_only else None
         except InputError as error:
@@ -122,7 +122,7 @@ class VideoReader:
 
 
 def read_frames(
-    path: Path,
+    path: Media,
     rate: float,
     start: float,
     end: float | None,

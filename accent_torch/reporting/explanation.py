@@ -27,7 +27,8 @@ def claim_pages(rows: Sequence[Row], outputs: Outputs) -> list[str]:
     """The suffix keeps a TextGrid from replacing an alignment, and a number one recording's page from another's."""
     pages: list[str] = []
     for row, name in zip(rows, textgrid_names(rows), strict=True):
-        source = digest_of([str(row.locate(row.path).resolve()), row.start, row.end, row.track, row.channel])
+        media = [str(row.source), row.id] if row.source else str(row.locate(row.path).resolve())
+        source = digest_of([media, row.start, row.end, row.track, row.channel])
         stems = (
             name.removesuffix(".TextGrid") + f"_{number}" * (number > 1) + _SUFFIX for number in itertools.count(1)
         )
@@ -70,7 +71,7 @@ def _explain(model: Model, workspace: Workspace, one: Extracted, page: Path) -> 
 
     span = f", from {row.start:g} s to {f'{row.end:g} s' if row.end else 'its end'}" * bool(row.start or row.end)
     notices = notices or [f"{prediction.note.capitalize()}."] * bool(prediction.note)
-    top: list[Block] = [f"The recording is {row.path}{span}.", *map(Notice, notices)]
+    top: list[Block] = [f"The recording is {row.path or row.id}{span}.", *map(Notice, notices)]
     if (said := prediction.predicted) is None:
         top.append(Notice(f"This recording could not be classified: {prediction.status}."))
     else:
