@@ -10,12 +10,13 @@ import numpy as np
 
 from accent_torch.data.locations import corpus_records, is_corpus
 from accent_torch.data.manifest import Row, rows_from_paths, rows_of
-from accent_torch.data.records import SPLITS, Columns, Record, as_text, is_missing
+from accent_torch.data.records import AUDIO_SUFFIXES, SPLITS, VIDEO_SUFFIXES, Columns, Record, as_text, is_missing
 from accent_torch.data.sources import Encoded, Source, Unavailable, Waveform, as_array, is_tensor
 from accent_torch.errors import Failure, InputError
 
 _ORIGIN = "the inputs"
 _BYTES = bytes | bytearray | memoryview
+_TABLES = (".csv", ".tsv", ".json", ".jsonl")
 _KINDS = "a path, bytes, an array or tensor, a dict, a DataFrame, a datasets.Dataset, or a list of those"
 
 
@@ -50,6 +51,10 @@ def _is_array(value: Any) -> bool:
     return is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind not in "OUST")
 
 
+def _is_media_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and Path(value).suffix.lower() in AUDIO_SUFFIXES | VIDEO_SUFFIXES
+
+
 def _is_dataset(value: Any) -> bool:
     return all(hasattr(type(value), name) for name in ("features", "with_format", "__len__"))
 
@@ -65,13 +70,13 @@ class _Reader:
     def __init__(self, rate: int | None, columns: Columns) -> None:
         self.rate, self.columns, self.count, self.has_waveforms = rate, columns, 0, False
 
-    def records(self, item: Any) -> Iterator[Record | Row]:
+    def records(self, item: Any, among_files: bool = False) -> Iterator[Record | Row]:
         if isinstance(item, Row):
             self.count += 1
             yield item
         elif isinstance(item, str | os.PathLike):
             self.count += 1
-            if is_corpus(path := Path(item)):
+            if is_corpus(path := Path(item)) and not (among_files and path.suffix.lower() in _TABLES):
                 yield from corpus_records(path, self.columns)
             else:
                 yield from (row._replace(id="") for row in rows_from_paths([path]))
@@ -90,7 +95,9 @@ class _Reader:
         elif _is_one_recording(item):
             yield self._record({"audio": item}, bare=True)
         elif isinstance(item, Iterable):
-            yield from (record for own in item for record in self.records(own))
+            # A shell's * gives the tables that lie beside recordings too.
+            among = any(map(_is_media_path, items := list(item)))
+            yield from (record for own in items for record in self.records(own, among))
         else:
             raise InputError(f"{_ORIGIN}, row {self.count}: {type(item).__name__} is not {_KINDS}.")
 

@@ -75,7 +75,7 @@ def read_manifest(manifest: Path, columns: Mapping[str, str | None] | None = Non
     """The rows of anything that `--data.manifest` takes. `columns` maps manifest columns to the corpus's own."""
     names = Columns(columns)
     if not (rows := rows_of(corpus_records(manifest, names))):
-        raise InputError(f"{manifest}: no rows below the header.")
+        raise InputError(f"{manifest}: no rows below the header, or no recordings in it.")
     names.check(str(manifest))
     return rows
 
@@ -83,6 +83,7 @@ def read_manifest(manifest: Path, columns: Mapping[str, str | None] | None = Non
 def rows_of(records: Iterable[Record | Row]) -> list[Row]:
     rows: list[Row] = []
     named: dict[str, Row] = {}
+    names: dict[int, str] = {}
     for record in records:
         if len(rows) == MAX_ROWS:
             raise InputError(f"{rows[0].manifest}: more than the limit of {MAX_ROWS:,} rows. Split it.")
@@ -93,12 +94,14 @@ def rows_of(records: Iterable[Record | Row]) -> list[Row]:
             rows.append(row := _row(record))
         except ValueError as error:
             raise InputError(f"{record.origin}, {record.unit} {record.number}: {error}") from None
+        if record.name:
+            names[len(rows) - 1] = record.name
         if row.id and (first := named.setdefault(row.id, row)) is not row:
             raise InputError(
                 f'{row.place}: the id "{row.id}" is also on {first.place_beside(row)}. '
                 'Give each row its own id, or drop the "id" column (--data.columns.id null).'
             )
-    return _with_ids(rows)
+    return _with_ids(rows, names)
 
 
 def in_reading_order(rows: Sequence[Row], indices: Sequence[int]) -> Sequence[int]:
@@ -114,7 +117,7 @@ def in_reading_order(rows: Sequence[Row], indices: Sequence[int]) -> Sequence[in
 
 
 def _row(record: Record) -> Row:
-    manifest, line, cells, source, unit = record
+    manifest, line, cells, source, unit, _ = record
     get, path = cells.get, cells.get("path", "")
     if not (path or source):
         raise ValueError('the "path" cell is empty.')
@@ -178,7 +181,7 @@ def _time(cells: dict[str, str], column: str) -> float | None:
         raise ValueError(f'"{column}" is "{cells[column]}", which is not a time in seconds such as 1.5.') from None
 
 
-def _with_ids(rows: list[Row]) -> list[Row]:
+def _with_ids(rows: list[Row], names: Mapping[int, str] | None = None) -> list[Row]:
     """Name each row without an id by its path and span, and number those that would share a name."""
     taken = {row.id: 1 for row in rows if row.id}
     for index, row in enumerate(rows):
@@ -186,7 +189,9 @@ def _with_ids(rows: list[Row]) -> list[Row]:
             continue
         stem = os.path.splitext(row.path.replace("\\", "/"))[0]  # noqa: PTH122 (Path is slow on a million rows)
         name = stem = stem or str(index)
-        if row.start or row.end is not None:
+        if names and index in names:
+            name = stem = names[index]
+        elif row.start or row.end is not None:
             name = stem = f"{stem}_{row.start:.10g}-{'end' if row.end is None else format(row.end, '.10g')}"
         if row.track is not None:
             name = stem = f"{stem}_track{row.track}"

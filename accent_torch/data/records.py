@@ -1,11 +1,13 @@
 """What every kind of corpus is read into: one record for each row, with its columns under the manifest's names."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from accent_torch.data.sources import Source
 from accent_torch.errors import InputError
+from accent_torch.formats.tables import PADDING
 
 COLUMNS = (
     *("id", "path", "speaker", "label", "gender", "split"),
@@ -18,11 +20,13 @@ SPLITS = {
     **dict.fromkeys(["validation", "val", "valid", "dev", "development"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+FILE_NAMES = ("file_name", "audio_file_name", "video_file_name")  # in the metadata of Hugging Face's folders
 # What other tools call them.
 _USUAL = {
-    "path": ("file_name", "audio_filepath"),
+    "path": (*FILE_NAMES, "audio_filepath"),
+    "label": ("cls",),
     "speaker": ("speaker_id", "client_id"),
-    "transcript": ("text", "sentence", "transcription"),
+    "transcript": ("text", "sentence", "transcription", "txt"),
 }
 
 
@@ -32,6 +36,7 @@ class Record(NamedTuple):
     cells: dict[str, str]  # those that are filled
     source: Source | None = None
     unit: str = "line"  # what `number` counts
+    name: str = ""  # its id if it has none, in place of its path and span
 
 
 class Columns:
@@ -47,6 +52,8 @@ class Columns:
                 f'--data.columns: "{unknown[0]}" is not a manifest column. Put one of those first and your own name '
                 f"second, as in {{label: accent}}. They are {', '.join(COLUMNS)}."
             )
+        if self.given.get("path") == "":
+            raise InputError("--data.columns.path must name the column that holds the recordings.")
         # A column that the user has taken for one thing is not also another, unless they say so.
         taken = {"", *self.given.values()}
         own = {ours: [theirs] if theirs else [] for ours, theirs in self.given.items()}
@@ -94,6 +101,12 @@ class Columns:
                 raise InputError(f'{origin}: no column "{theirs}", which --data.columns gives as the {ours}.{found}')
 
 
+def say(message: str) -> None:
+    """What was left out of a corpus. Unless logging is set up, it goes to the standard error, from the first rank."""
+    if all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")):
+        logging.getLogger("accent_torch").warning("%s", message)
+
+
 def is_missing(value: Any) -> bool:
     """pandas has three ways to say so."""
     return (
@@ -104,7 +117,7 @@ def is_missing(value: Any) -> bool:
 def as_text(value: Any) -> str | None:
     """As it would stand in a CSV file, or None if it could not."""
     if isinstance(value, str | os.PathLike):
-        return str(value).strip()
+        return str(value).strip(PADDING).strip()
     if getattr(value, "ndim", None) == 0:  # one of NumPy's or torch's numbers
         value = value.item()
     if is_missing(value):

@@ -90,9 +90,9 @@ class Waveform(Source):
     def read(self) -> bytes:
         if not self.samples.size:
             raise ItemError("no audio")
-        samples = _as_pcm(self.samples)
-        channels, width, coding = samples.shape[1], samples.itemsize, 3 if samples.dtype.kind == "f" else 1
-        layout = (coding, channels, self.rate, self.rate * channels * width, channels * width, 8 * width)
+        samples = _as_floats(self.samples)
+        channels = samples.shape[1]
+        layout = (3, channels, self.rate, 4 * self.rate * channels, 4 * channels, 32)  # 3 is floating point
         unknown = 0xFFFF_FFFF  # as when it is written to a pipe, so its length is not limited
         header = struct.pack("<4sI8sIHHIIHH4sI", b"RIFF", unknown, b"WAVEfmt ", 16, *layout, b"data", unknown)
         return b"".join([header, samples.data])
@@ -109,11 +109,9 @@ def as_array(samples: Any) -> NDArray[Any]:
     return (tensor.float() if tensor.is_floating_point() else tensor).numpy()  # NumPy has no bfloat16
 
 
-def _as_pcm(samples: NDArray[Any]) -> NDArray[Any]:
+def _as_floats(samples: NDArray[Any]) -> NDArray[Any]:
     """Integers span their type's range. No audio has 64 bits, so those hold 16 or 32, whichever is enough."""
     kind, bits = samples.dtype.kind, 8 * samples.itemsize
-    if kind == "i" and bits in (16, 32):
-        return np.ascontiguousarray(samples, f"<i{samples.itemsize}")
     if kind != "f":
         if bits == 64:
             bits = 16 if max(int(samples.max()), ~int(samples.min())) < 1 << (15 + (kind == "u")) else 32

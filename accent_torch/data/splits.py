@@ -25,7 +25,7 @@ def missing_cells(rows: Sequence[Row], *columns: str) -> Iterator[str]:
         if len(empty) == len(rows):
             yield (
                 f'{rows[0].manifest or rows[0].path}: no "{column}" column, or an empty one. This command needs it. '
-                + (f"If it has another name, give --data.columns.{column} NAME.")
+                f"If it has another name, give --data.columns.{column} NAME."
             )
         else:
             yield from (f'{row.place}: the "{column}" cell is empty. Fill it in, or remove the row.' for row in empty)
@@ -78,9 +78,8 @@ def duplicate_problems(pairs: Iterable[tuple[Row, Row]]) -> Iterator[str]:
         for column in [column for column in ("speaker", "split") if getattr(row, column) != getattr(other, column)][:1]:
             yield (
                 f"{row.place}: the same recording as {other.place_beside(row)}, in whole or in part, but under the "
-                f"{column} "
-                f'"{getattr(row, column)}" and not "{getattr(other, column)}". Remove one of the rows, or give them '
-                "spans or channels that do not overlap."
+                f'{column} "{getattr(row, column)}" and not "{getattr(other, column)}". Remove one of the rows, or '
+                "give them spans or channels that do not overlap."
             )
 
 

@@ -1,6 +1,5 @@
 """What a job may use."""
 
-import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from accent_torch.data.inputs import rows_from
 from accent_torch.data.labels import LabelMap, choose_classes, summarise_left_out
 from accent_torch.data.manifest import Row, parse_channel, read_manifest
+from accent_torch.data.records import say
 from accent_torch.errors import InputError
 
 if TYPE_CHECKING:
@@ -105,9 +105,8 @@ def _in_classes(rows: list[Row], labels: LabelMap | None, min_speakers: int) -> 
     if not kept:
         hint = "" if any(row.label for row in rows) else " Name the column of labels with --data.columns.label."
         raise InputError(f"{summary}\nNo row is left.{hint}")
-    ranks = (os.environ.get(name, "0") for name in ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"))
-    if left_out and set(ranks) == {"0"}:
-        logging.getLogger("accent_torch").warning("%s", summary)
+    if left_out:
+        say(summary)
     return kept
 
 

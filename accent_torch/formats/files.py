@@ -1,10 +1,13 @@
 """Reading users' text files, and writing files that are whole or absent."""
 
 import csv
+import gzip
+import io
 import json
 import os
 import re
 import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,14 +20,44 @@ MAX_TEXT_BYTES = 1 << 31
 _FORMULA = re.compile(r"'*\s*[=+\-@]|'*[\t\r]")
 
 
-def read_text(path: Path) -> str:
-    """Read UTF-8, or UTF-16 with a byte-order mark, and make every line end in a newline character."""
+def is_gzipped(path: Path) -> bool:
+    """A pipe is not looked into, since it can be read only once."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedIOBase]:
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB for a text file. Split it.")
-        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
+        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
+            yield file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: a damaged gzip file ({error}). Copy or fetch it again.") from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
+
+
+def read_head(path: Path) -> bytes:
+    """Enough of a file, gzipped or not, to tell its format by."""
+    with _opened(path) as file:
+        return file.read(1 << 16)
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, or UTF-16 with a byte-order mark, gzipped or not, and make every line end in a newline character."""
+    with _opened(path) as file:
+        size = path.stat().st_size
+        if isinstance(file, gzip.GzipFile):  # it is measured first, so that one past the limit takes no memory
+            size = file.seek(MAX_TEXT_BYTES + 1)
+            file.seek(0)
+        if size > MAX_TEXT_BYTES:
+            raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 30} GiB for a text file. Split it.")
+        content = file.read()
+    try:
+        text: str = webencodings.decode(content, "utf-8", errors="strict")[0]
+        del content
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f'{path}, line {line}: not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in Excel).') from None

@@ -37,7 +37,7 @@ class _InMemory(io.BytesIO):
 @contextmanager
 def collected_notes() -> Iterator[list[str]]:
     """What was lost of the media that this thread decodes meanwhile. Elsewhere that is a warning."""
-    _thread.notes = notes = []
+    _thread.notes = notes = list[str]()
     try:
         yield notes
     finally:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accent_torch.data.fingerprints import Fingerprint, picture_fingerprint
-from accent_torch.data.manifest import Row
+from accent_torch.data.manifest import Row, in_reading_order
 from accent_torch.data.records import VIDEO_SUFFIXES
 from accent_torch.errors import Failure, ItemError
 from accent_torch.media.audio import AudioSpan
@@ -53,6 +53,9 @@ def survey(rows: Sequence[Row], workers: int, timeout_seconds: float) -> Iterato
             yield error.failure
 
     with interleaved(
-        range(len(rows)), outcome, [Decoder(_read, timeout_seconds) for _ in range(workers)], 1 << 26
+        in_reading_order(rows, range(len(rows))),
+        outcome,
+        [Decoder(_read, timeout_seconds) for _ in range(workers)],
+        1 << 26,
     ) as found:
         yield from ((index, own) for index, own in found if own is not None)
