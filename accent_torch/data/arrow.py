@@ -6,17 +6,19 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from accent_torch.data.manifest import MAX_ROWS
 from accent_torch.data.records import Columns, Record
-from accent_torch.data.sources import MAX_BYTES, InShard, Shard, Source, Unavailable, Waveform
+from accent_torch.data.sources import InShard, Shard, Source, Unavailable, Waveform
 from accent_torch.errors import Failure, InputError, ItemError
 
+MAX_GROUP_BYTES = 1 << 32
 _BATCH = 1024
 _EMPTY = Unavailable(Failure("no audio", "the cell is empty"))
 
@@ -126,11 +128,19 @@ def dataset_records(dataset: Any, columns: Columns, rate: int | None, origin: st
     return found, layout.is_waveform
 
 
-def _parquet(path: Path) -> Any:
+def _parquet(shard: Shard, footer: Any = None) -> Any:
     import pyarrow.parquet
 
-    # Given a name, pyarrow would take "s3:..." for an address. The buffer keeps it from reading a group twice over.
-    return pyarrow.parquet.ParquetFile(pa.OSFile(str(path)), buffer_size=1 << 20, pre_buffer=False)
+    # Given a name, pyarrow would take "s3:..." for an address. With a buffer, it holds a page and not a whole column.
+    return pyarrow.parquet.ParquetFile(
+        pa.OSFile(str(shard.path)), metadata=footer, buffer_size=1 << 20, pre_buffer=False
+    )
+
+
+@lru_cache(4)
+def _footer(shard: Shard) -> Any:
+    """It describes every row group, so it must not be parsed again for each."""
+    return _parquet(shard).metadata
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,21 +156,28 @@ class _RowGroup:
     def cells(self) -> pa.ChunkedArray:
         if getattr(_thread, "group", None) is not self:
             _thread.group = _thread.cells = None
-            with _lock:
-                _thread.cells = _held[self] = _held[self] if self in _held else self._read()
+            try:
+                with _lock:
+                    held = _held.get(self)
+                    _thread.cells = _held[self] = self._read() if held is None else held
+            except (pa.ArrowException, OSError, ItemError) as error:  # kept, so that each row does not try again
+                unreadable = Failure("read error", f"{self.shard.path}, row group {self.number}: {error}")
+                _thread.cells = error.failure if isinstance(error, ItemError) else unreadable
             _thread.group = self
+        if isinstance(_thread.cells, Failure):
+            raise ItemError(_thread.cells.reason, _thread.cells.detail)
         return _thread.cells
 
     def _read(self) -> pa.ChunkedArray:
-        name = ".".join(filter(None, [self.column, self.part]))
-        try:
-            file = _parquet(self.shard.path)
-            if file.metadata.row_group(self.number).total_byte_size > 2 * MAX_BYTES:
-                raise ItemError("too large", f"the limit for a row group is {MAX_BYTES >> 29} GiB")
-            batches = file.iter_batches(16, [self.number], [name], use_threads=False)
-            return _part(pa.chunked_array([batch.column(0) for batch in batches]), self.part)
-        except pa.ArrowException as error:
-            raise ItemError("damaged file", f"{self.shard.path}, row group {self.number}: {error}") from None
+        file, name = _parquet(self.shard, _footer(self.shard)), ".".join(filter(None, [self.column, self.part]))
+        chunks, size, declared = [], 0, file.metadata.row_group(self.number)
+        for batch in file.iter_batches(16, [self.number], [name], use_threads=False):
+            chunks.append(batch.column(0))
+            if max(size := size + batch.nbytes, declared.total_byte_size) > MAX_GROUP_BYTES:
+                raise ItemError("too large", f"the limit for a Parquet row group is {MAX_GROUP_BYTES >> 30} GiB")
+        if sum(map(len, chunks)) != declared.num_rows:
+            raise ItemError("damaged file", f"{self.shard.path}, row group {self.number}: some rows are missing")
+        return _part(pa.chunked_array(chunks), self.part)
 
 
 _thread, _lock = threading.local(), threading.Lock()
@@ -182,16 +199,20 @@ class _ParquetCell(InShard):
 def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
     """The media is not read, unless only that tells which cells hold any."""
     try:
-        shard, file, first = Shard.at(path), _parquet(path), 0
+        file, first = _parquet(shard := Shard.at(path)), 0
+        if file.metadata.num_rows > MAX_ROWS:
+            raise InputError(f"{path}: more than the limit of {MAX_ROWS:,} rows. Split it.")
         layout = _Layout(file.schema_arrow, columns, str(path))
         light = [f"{layout.media}.{part}" for part in ("path", "sampling_rate") if part in layout.parts]
         light += [layout.media] * (layout.is_path and not layout.parts)
+        name = ".".join(filter(None, [layout.media, layout.content]))
+        leaf = next((n for n, own in enumerate(file.schema) if f"{own.path}.".startswith(f"{name}.")), 0)
         for number in range(file.num_row_groups):
             group, facts = (
                 _RowGroup(shard, number, first, layout.media, layout.content),
                 file.metadata.row_group(number),
             )
-            empty = facts.num_rows if layout.is_path else _empty_cells(facts, layout)
+            empty = facts.num_rows if layout.is_path else _empty_cells(facts.column(leaf).statistics, layout)
             mixed = None if empty in (0, facts.num_rows) else group.cells().is_valid().to_pylist()
             cell = partial(_ParquetCell, shard, group=group)
             for batch in file.iter_batches(_BATCH, [number], [*layout.others, *light], use_threads=False):
@@ -205,10 +226,8 @@ def parquet_records(path: Path, columns: Columns) -> Iterator[Record]:
         _thread.group = _thread.cells = None
 
 
-def _empty_cells(group: Any, layout: _Layout) -> int | None:
-    """From the row group's statistics, if it has them."""
-    name = ".".join(filter(None, [layout.media, layout.content]))
-    for column in map(group.column, range(group.num_columns)):
-        if f"{column.path_in_schema}.".startswith(f"{name}.") and (known := column.statistics) and known.has_null_count:
-            return None if layout.is_waveform and known.null_count else known.null_count
-    return None
+def _empty_cells(statistics: Any, layout: _Layout) -> int | None:
+    """None if the statistics do not tell. Those of a waveform count samples."""
+    if statistics is None or not statistics.has_null_count or (layout.is_waveform and statistics.null_count):
+        return None
+    return statistics.null_count

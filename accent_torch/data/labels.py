@@ -1,15 +1,20 @@
 """From a corpus's own labels to classes, and the rows that are left out on the way."""
 
+import json
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from accent_torch.data.manifest import Row
 from accent_torch.data.records import as_text
 from accent_torch.errors import Failure, InputError
+from accent_torch.formats.files import read_text
 from accent_torch.formats.tables import read_table
 
 _SHOWN = 5
@@ -20,15 +25,30 @@ def listed_accents(cell: str) -> str:
     return "|".join(sorted({accent.strip() for accent in re.findall(r"(?:\([^()]*\)|[^|,])+", cell)} - {""}))
 
 
+def _mapping(path: str | Path) -> Mapping[Any, Any]:
+    """Everything but null is text, so Norway's "no" stays as it is."""
+    text, found = read_text(Path(path)), None
+    with suppress(yaml.YAMLError, ValueError, RecursionError):
+        found = json.loads(text) if Path(path).suffix.lower() == ".json" else yaml.load(text, yaml.BaseLoader)
+    if not isinstance(found, dict):
+        raise InputError(f'{path}: not one mapping from labels to classes, such as {{"Scottish English": "uk"}}.')
+    return {raw: None if label in ("null", "~") else label for raw, label in found.items()}
+
+
 class LabelMap:
     """Classes by speaker, or by the label that the corpus gives, in any case and with its parts in any order."""
 
     def __init__(self, given: Mapping[Any, Any] | str | Path) -> None:
         self._classes: dict[tuple[str, str], str] = {}
         self._keys: dict[tuple[str, str], tuple[str, str]] = {}
-        if isinstance(given, Mapping):
-            for raw, label in given.items():
-                self._add("--data.labels", "accent", as_text(raw) or "", as_text(label) or "")
+        if isinstance(given, Mapping) or Path(given).suffix.lower() in (".json", ".yaml", ".yml"):
+            place, pairs = ("--data.labels", given) if isinstance(given, Mapping) else (str(given), _mapping(given))
+            for raw, label in pairs.items():
+                if (name := as_text(label)) is None:
+                    raise InputError(
+                        f'{place}: "{raw}" needs one class. Put the corpus\'s label first, then its class.'
+                    )
+                self._add(place, "accent", as_text(raw) or "", name)
             return
         for line, cells in read_table(Path(given), "label", ("speaker", "accent", "label")):
             column = "speaker" if "speaker" in cells else "accent"

@@ -73,12 +73,15 @@ class Waveform(Source):
     @classmethod
     def of(cls, samples: Any, rate: Any) -> "Waveform":
         """From mono samples, or from channels along the shorter axis. Raises ValueError."""
+        if (samples := as_array(samples)).dtype.kind not in "fiu" or samples.ndim not in (1, 2):
+            raise ValueError(
+                f"an array of {samples.dtype} with the shape {samples.shape} is not a waveform. "
+                "Give several recordings as a list."
+            )
         if rate is None:
             raise ValueError('a waveform needs its rate. Give sample_rate, or a "sampling_rate" beside the "array".')
         if not (isinstance(rate, int | float | np.number) and 1000 <= rate <= 1_000_000 and rate == int(rate)):
             raise ValueError(f"the sample rate is {rate!r}. Give a whole number of samples a second, such as 16000.")
-        if (samples := as_array(samples)).dtype.kind not in "fiu" or samples.ndim not in (1, 2):
-            raise ValueError(f"an array of {samples.dtype} with the shape {samples.shape} is not a waveform.")
         if samples.ndim == 1 or not samples.size:
             samples = samples.reshape(-1, 1)
         elif samples.shape[0] < samples.shape[1]:

@@ -55,8 +55,8 @@ class Corpus(Resources):
         mouth_only: The videos are already cropped to the mouth, so no face is looked for.
         channel: For rows without a `channel` cell: 0, 1 and so on, or mix.
         columns: The corpus's own names for manifest columns, such as {label: accent}. With null, a column is ignored.
-        labels: Maps the corpus's labels to classes, and leaves out the other rows: a mapping, or a table with the
-            columns accent (or speaker) and label.
+        labels: Maps the corpus's labels to classes, and leaves out the other rows: a mapping, a JSON or YAML file
+            of one, or a table with the columns accent (or speaker) and label.
         min_speakers: Leaves out the classes that have fewer speakers.
     """
 
@@ -77,10 +77,10 @@ class Corpus(Resources):
         if self.min_speakers < 0:
             raise InputError("--data.min_speakers must not be negative.")
         labels = None if self.labels is None else LabelMap(self.labels)
-        if self.manifest:
+        if self.manifest and sample_rate is None:
             rows = read_manifest(Path(self.manifest), self.columns)
         else:
-            rows = rows_from(media, sample_rate, self.columns)
+            rows = rows_from(self.manifest or media, sample_rate, self.columns)
         if labels or self.min_speakers:
             rows = _in_classes(rows, labels, self.min_speakers)
         try:
