@@ -21,7 +21,8 @@ def prepare() -> None:
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a label that the terminal cannot show must not end the job
+        # A label that the terminal cannot show must not end the job, and a log gets each line as it is printed.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
 
 
 @contextmanager

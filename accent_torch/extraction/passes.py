@@ -13,6 +13,7 @@ import torch
 
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, ItemError
+from accent_torch.extraction.progress import Tally
 from accent_torch.media.batches import MediaBatch
 from accent_torch.media.prefetch import Prefetch
 from accent_torch.ops.memory import budget, within_memory
@@ -71,6 +72,7 @@ class Pass(ABC):
     def batches(self) -> Generator[MediaBatch, None, None]:
         """A thread gathers them into pinned memory, one ahead."""
         last = None
+        self._tally(0)
         with self.events() as events, Prefetch(self._gathered(events), 1 << 20) as ahead:
             for place, event in ahead:
                 if isinstance(event, MediaBatch):
@@ -143,7 +145,12 @@ class Pass(ABC):
                 failure = error.failure
         self.store.record(self.rows[index].id, row.end.failure_key if failure else row.end.key, failure or features)
         self.results[index] = failure or row.end.key
+        self._tally(bool(failure))
         self.advance()
+
+    def _tally(self, failures: int) -> None:
+        if isinstance(self.advance, Tally):
+            self.advance.failed = (self.advance.failed or 0) + failures
 
 
 def drive_directly(work: Pass, batches: Iterator[MediaBatch]) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from accent_torch.errors import InputError
+from accent_torch.networks.hub import snapshot
 from accent_torch.networks.wav2vec2 import INCOMPLETE, Wav2Vec2Encoder
 from accent_torch.networks.whisper import WhisperEncoder, optional_settings
 from accent_torch.store.digests import Digests
@@ -26,14 +27,9 @@ def model_folder(name: str, option: str, weights: Sequence[str] = _WEIGHTS[:1]) 
     """A local folder, or a download from the Hugging Face hub of settings and the first kind of weights it has."""
     if Path(name).is_dir():
         return Path(name)
-    from huggingface_hub import snapshot_download
-
     try:
         for pattern in weights:
-            folder = Path(
-                snapshot_download(name, allow_patterns=["*.json", "*.txt", pattern], ignore_patterns="*fp32*")
-            )
-            if any(folder.glob(pattern)):
+            if any((folder := snapshot(name, ["*.json", "*.txt", pattern])).glob(pattern)):
                 break
     except Exception as error:
         raise InputError(
