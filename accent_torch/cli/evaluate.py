@@ -5,7 +5,7 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
-from accent_torch.cli.job import Job
+from accent_torch.cli.job import Job, beside
 from accent_torch.cli.scoring import (
     add_report_options,
     heard_excerpts,
@@ -24,7 +24,7 @@ from accent_torch.evaluation.study import Study
 from accent_torch.extraction.workspace import Extracted
 from accent_torch.model.base import Model
 from accent_torch.model.predictions import Prediction
-from accent_torch.training.tuning import FineTuning, fold_trainer, refuse_if_untunable
+from accent_torch.reporting.report import Report
 
 _METHODS = {
     "holdout": "The model was fitted and tuned on other speakers than these test speakers.",
@@ -48,13 +48,21 @@ def _usual_plan(model: Model, rows: Sequence[Row], protocol: splits.Protocol | N
 
 
 def run(given: Namespace, job: Job, plan: Callable[..., Plan] = _usual_plan) -> None:
-    splits.refuse(splits.training_problems(rows := job.corpus.read()))
-    model, outputs = job.unfitted(), report_outputs(given.out, "config.yaml")
+    given.out = given.out or "."
+    evaluate(given, job, plan)
+
+
+def evaluate(given: Namespace, job: Job, plan: Callable[..., Plan] = _usual_plan) -> Report:
+    """The body of both the command and the Python call."""
+    splits.refuse(splits.training_problems(rows := job.read()))
+    model, outputs = job.unfitted(), report_outputs(given.out, "config.yaml") if given.out else None
     protocol, rows, folds, variants = plan(model, rows, given.protocol, given.folds, job.seed)
     job.refuse("--folds", protocol == "kfold", f"the protocol is {protocol}, and not kfold")
     for training, _ in folds:
         refuse_other_labels(rows, sorted({rows[i].label for i in training or () if rows[i].split != "validation"}))
     if job.epochs:
+        from accent_torch.training.tuning import FineTuning, fold_trainer, refuse_if_untunable  # they import Lightning
+
         refuse_if_untunable(model)
 
     def fit(training: Extracted) -> dict[str, Any]:
@@ -65,7 +73,7 @@ def run(given: Namespace, job: Job, plan: Callable[..., Plan] = _usual_plan) -> 
 
     answers = listeners_answers(given, rows)
     study = Study(model, rows if given.shortcuts else (), variants, heard_excerpts(given), job.seed)
-    with job.workspace(outputs.folder) as workspace:
+    with job.workspace(beside(outputs)) as workspace:
         study.prepare(workspace, versions := extract_for_folds(model, workspace, rows, folds))
         scored = score_folds(model, workspace, versions, folds, fit, study.observe)
         notes = {"protocol": protocol, "folds": len(folds), "seed": job.seed}
@@ -78,3 +86,4 @@ def run(given: Namespace, job: Job, plan: Callable[..., Plan] = _usual_plan) -> 
             if row.id not in ids
         ]
     publish(job, "test", report, versions[0], outputs, job.config)
+    return report

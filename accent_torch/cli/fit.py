@@ -5,14 +5,14 @@ from pathlib import Path
 from jsonargparse import ArgumentParser, Namespace
 
 from accent_torch.alignment.outputs import unknown_words
-from accent_torch.cli.job import Job, remarks
+from accent_torch.cli.job import Job, beside, remarks
 from accent_torch.data import splits
 from accent_torch.errors import Failure, InputError, Stopped
 from accent_torch.evaluation.folds import extract_for_folds
 from accent_torch.formats.files import as_json, write_file
 from accent_torch.formats.outputs import Outputs
-from accent_torch.model.checkpoint import is_resumable, write_checkpoint
-from accent_torch.training.tuning import FineTuning, refuse_if_untunable
+from accent_torch.model.base import Model
+from accent_torch.model.checkpoint import is_resumable
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -30,17 +30,29 @@ def run(given: Namespace, job: Job) -> None:
             )
         if not job.epochs:
             raise InputError("To resume, also give --trainer.max_epochs.")
-    model = job.unfitted()
-    if job.epochs:
-        refuse_if_untunable(model)
-    rows, outputs = job.corpus.read(), Outputs(given.out, "model.ckpt", "fit.json", "config.yaml")
-    folder, last = outputs.staging, outputs.folder / "checkpoints" / "last.ckpt"
+    last = Path(given.out) / "checkpoints" / "last.ckpt"
     if job.epochs and last.exists() and not is_resumable(last):
         raise InputError(f"{last} was not written by accent-torch, so it is not replaced. Give --out another name.")
+    earlier = last.exists() and last.stat().st_mtime_ns
+    try:
+        fit(job, given.out, given.ckpt_path)
+    except Stopped as stop:
+        stop.resume_options = ["--ckpt_path", str(last)] * (last.exists() and last.stat().st_mtime_ns != earlier)
+        raise
+
+
+def fit(job: Job, out: str | Path | None, resumed: str | None = None) -> Model:
+    """The body of both the command and the Python call."""
+    model = job.unfitted()
+    if job.epochs:
+        from accent_torch.training.tuning import FineTuning, refuse_if_untunable  # they import Lightning
+
+        refuse_if_untunable(model)
+    rows, outputs = job.read(), None if out is None else Outputs(out, "model.ckpt", "fit.json", "config.yaml")
     splits.refuse(splits.split_problems(rows))
     rows = [rows[index] for index in splits.in_splits(rows, "train", "validation")]
     splits.refuse(splits.training_problems(rows))
-    with job.workspace(outputs.folder) as workspace:
+    with job.workspace(beside(outputs)) as workspace:
         (extracted,) = extract_for_folds(model, workspace, rows, [])
         with workspace.progress("Fitting", 1) as advance:
             chosen = model.fit(extracted, job.seed)
@@ -50,33 +62,25 @@ def run(given: Namespace, job: Job) -> None:
             model.load_state_dict(workspace.gather(own)[0])
         model.complete(workspace, extracted)
         if job.epochs and job.trainer:
-            earlier = last.exists() and last.stat().st_mtime_ns
-            try:
-                chosen |= FineTuning(model, extracted, job.seed, job.recipe.learning_rate).run(
-                    job.trainer, given.ckpt_path
-                )
-            except Stopped as stop:
-                stop.resume_options = ["--ckpt_path", str(last)] * (
-                    last.exists() and last.stat().st_mtime_ns != earlier
-                )
-                raise
+            chosen |= FineTuning(model, extracted, job.seed, job.recipe.learning_rate).run(job.trainer, resumed)
         outcomes, said = extracted.outcomes(), remarks(extracted, aligner := model.streams[0].aligner)
-        record = {
+        model.record = {
             "chosen": chosen,
             "failed": {row.id: str(result) for row, result in outcomes if isinstance(result, Failure)},
             "notes": {rows[index].id: note for index, note in extracted.notes().items()},
             "unknown_words": unknown_words(extracted.rows, aligner),
         }
-    if job.writes:
+    if outputs and job.writes:
         with outputs:
-            write_checkpoint(folder / "model.ckpt", model)
-            write_file(folder / "fit.json", as_json(record))
-            write_file(folder / "config.yaml", job.config)
-    if tuned := chosen.get("fine_tuning"):
+            model.save(outputs.staging / "model.ckpt")
+            write_file(outputs.staging / "fit.json", as_json(model.record))
+            write_file(outputs.staging / "config.yaml", job.config)
+    if job.writes and (tuned := chosen.get("fine_tuning")):
         losses = "from {solved:.4f} to {best:.4f}".format(**tuned["validation_loss"])
-        said.append(
+        job.say(
             f"Fine-tuning took the validation loss {losses}, at epoch {tuned['best_epoch']}."
             if tuned["best_epoch"]
             else "Fine-tuning did not lower the validation loss, so the solved model is kept."
         )
-    job.close("Fitted on", outcomes, said, outputs.folder / "model.ckpt")
+    job.close("Fitted on", outcomes, said, outputs.folder / "model.ckpt" if outputs else None)
+    return model

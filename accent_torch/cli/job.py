@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from jsonargparse import ArgumentParser, Namespace
+from rich.console import Console, RenderableType
 
 from accent_torch.alignment.aligner import Aligner
 from accent_torch.alignment.outputs import unknown_words
@@ -19,6 +20,7 @@ from accent_torch.extraction.progress import progress
 from accent_torch.extraction.resources import Corpus, choose_device, launched_ranks
 from accent_torch.extraction.workspace import Extracted, Workspace
 from accent_torch.formats.files import is_writable
+from accent_torch.formats.outputs import Outputs
 from accent_torch.model.base import Model
 from accent_torch.model.checkpoint import read_checkpoint
 from accent_torch.model.predictions import summarise, summarise_notes
@@ -28,7 +30,7 @@ from accent_torch.ops.memory import limited_to
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_PLAIN_OPTIONS = ("--data.", "--ckpt_path", "--out", "--id", "--transcript")
+_PLAIN_OPTIONS = ("--data.", "--ckpt_path", "--out", "--id", "--transcript", "--import")
 
 
 @dataclass
@@ -51,6 +53,16 @@ class Job:
     @property
     def epochs(self) -> int | None:
         return self.trainer.max_epochs if self.trainer else 0
+
+    def read(self) -> list[Row]:
+        return self.corpus.read()
+
+    def say(self, text: RenderableType) -> None:
+        print(text) if isinstance(text, str) else Console().print(text)
+
+    def warn(self, text: str) -> None:
+        """Say what must not be missed."""
+        self.say(text)
 
     def unfitted(self) -> Model:
         model = self.recipe.model()
@@ -89,6 +101,9 @@ class Job:
         if not unless and (typed := [name for name in self.typed if f"{name}.".startswith(f"{option}.")]):
             raise InputError(f"{typed[0]} would have no effect: {reason}. Leave it out.")
 
+    def refuse_idle_tuning(self) -> None:
+        self.refuse("--model.learning_rate", self.epochs, "it is that of fine-tuning, with --trainer.max_epochs")
+
     @contextmanager
     def workspace(self, near: Path | None) -> Iterator[Workspace]:
         """What no store takes goes in the folder `near`, if any: on a real disk, and where every node can reach it."""
@@ -109,10 +124,20 @@ class Job:
     ) -> None:
         """Print the summary."""
         if self.writes:
-            print("\n".join([summarise(verb, outcomes), *remarks]))
+            self.sum_up(verb, outcomes, remarks)
             if not any_succeeded(outcomes):
                 raise InputError("No recording succeeded, so no earlier result was replaced.")
-            print(f"Wrote {written}\n" if written else "", end="")
+            if written:
+                self.say(f"Wrote {written}")
+
+    def sum_up(self, verb: str, outcomes: Sequence[tuple[Row, object]], remarks: Sequence[str] = ()) -> None:
+        failed = any(isinstance(outcome, Failure) for _, outcome in outcomes)
+        (self.warn if failed or remarks else self.say)("\n".join([summarise(verb, outcomes), *remarks]))
+
+
+def beside(outputs: Outputs | None) -> Path:
+    """Where a job's temporary features go."""
+    return outputs.folder if outputs else Path(tempfile.gettempdir())
 
 
 def any_succeeded(outcomes: Iterable[tuple[Row, object]]) -> bool:
@@ -157,8 +182,7 @@ def start_job(
             job.config, job.typed = cli.saved_config(), typed
         learns = command in ("fit", "evaluate", "paper")
         job.refuse("--trainer.max_epochs", learns or not job.epochs, f"`{command}` fine-tunes nothing")
-        job.refuse(
-            "--model.learning_rate", learns and job.epochs, "it is that of fine-tuning, with --trainer.max_epochs"
-        )
+        job.refuse("--model.learning_rate", learns, f"`{command}` fine-tunes nothing")
+        job.refuse_idle_tuning()
         with limited_to(job.corpus.batch_mb), thread_for_each_core():
             yield given, job

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from jsonargparse import ArgumentParser, Namespace
 
-from accent_torch.cli import process
+from accent_torch.cli import imports, process
 from accent_torch.cli.recipes import HelpFormatter, recipe_list, with_recipe_paths
 from accent_torch.errors import InputError, Stopped
 
@@ -24,6 +24,7 @@ COMMANDS = {
     "evaluate": "Fit and score a recipe on different speakers.",
     "predict": "Classify recordings.",
     "extract": "Fill a feature store, continuing where an earlier run stopped.",
+    "export": "Write embeddings or stored features as Parquet or NumPy files.",
     "align": "Write TextGrids from transcripts.",
     "explain": "Show what decided the accent of a recording.",
     "listen": "Build a blind listening test that opens in a browser.",
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"Stopped by {stop.signal.name}, with no result replaced. To go on:\n  {resumed}", file=sys.stderr)
         return 128 + stop.signal
     except (InputError, argparse.ArgumentError) as error:
-        print(error, file=sys.stderr)
+        print(f"{error}\n{imports.HINT}" if "No module named" in str(error) else error, file=sys.stderr)
         return 1 if isinstance(error, InputError) else 2
     except OSError as error:
         print(f"{error.filename}: {error.strerror}." if error.filename else error, file=sys.stderr)
@@ -88,6 +89,12 @@ def _run(arguments: list[str]) -> int | None:
 
     from accent_torch.cli.job import start_job
 
+    def parse_with_imports(branch: ArgumentParser) -> Namespace:
+        imports.add_option(branch)
+        imports.import_modules((given := parse(branch))["import"] or ())  # those of a config file
+        return given
+
+    imports.import_named(options)
     typed, options = options, with_recipe_paths(getattr(module, "expand", list)(options))
-    with start_job(command, typed, parse) as (given, job):
+    with start_job(command, typed, parse_with_imports) as (given, job):
         return module.run(given, job)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
-from rich.console import Console
 
 from accent_torch.cli.job import Job, any_succeeded, remarks
 from accent_torch.cli.recipes import recipe_name
@@ -20,7 +19,6 @@ from accent_torch.extraction.workspace import Extracted
 from accent_torch.formats.files import write_file
 from accent_torch.formats.outputs import Outputs
 from accent_torch.listening.answers import Answer, read_answers, read_key
-from accent_torch.model.predictions import summarise
 from accent_torch.reporting.page import files_folder
 from accent_torch.reporting.report import PAGE, Report, score_table
 from accent_torch.store.digests import Digests
@@ -82,9 +80,14 @@ def make_report(
     notes: dict[str, Any],
 ) -> Report:
     """While the store exists. `cue_folds` says how the shortcuts are fitted."""
-    check, manifest = Check([], "It was turned off."), Path(job.corpus.manifest or "")
+    check, manifest = (
+        Check([], "It was turned off."),
+        Path(job.corpus.manifest or rows[0].manifest or "a corpus in memory"),
+    )
     if study.cues and job.writes:
-        found = check_shortcuts(study.cues, cue_folds[0], scored.predictions)
+        with job.rootless.progress("Checking for shortcuts", 1) as advance:
+            found = check_shortcuts(study.cues, cue_folds[0], scored.predictions)
+            advance()
         check = Check(found, cue_folds[1] if found or not cue_folds[0] else why_none(study.cues))
     settings = {"recipe": recipe_name(study.model), "seed": job.seed, "manifest": manifest, "device": job.device.type}
     if manifest.is_file():
@@ -105,16 +108,16 @@ def publish(
                 if config:
                     write_file(outputs.staging / "config.yaml", config)
         if (metrics := report.metrics)["scored"]:
-            Console().print(score_table(metrics))
+            job.say(score_table(metrics))
             for logger in job.trainer.loggers if job.trainer else ():
                 logger.log_metrics(
                     {f"{stage}/{name}": metrics[name] for name in HEADLINE if metrics[name] is not None}, step=0
                 )
                 logger.finalize("success")
         for warning in metrics["warnings"]:
-            print(warning)
+            job.warn(warning)
         if report.unscored:
-            print(summarise("Fitted and tuned on", [(p.row, p.failure) for p in report.unscored]))
+            job.sum_up("Fitted and tuned on", [(p.row, p.failure) for p in report.unscored])
     notes = [(p.row, p.note) for p in (*report.predictions, *report.unscored)]
     job.close(
         "Scored",

@@ -3,6 +3,7 @@
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,25 @@ from jaxtyping import Float
 from torch import Tensor
 
 from accent_torch.data.fingerprints import known_content, packed, unpacked
-from accent_torch.data.manifest import Row, rows_from_paths
-from accent_torch.errors import Failure
+from accent_torch.data.manifest import Row
+from accent_torch.errors import Failure, InputError
 from accent_torch.estimators.fitted import Fitted
-from accent_torch.extraction.resources import Resources
+from accent_torch.extraction.progress import progress
+from accent_torch.extraction.resources import Corpus
 from accent_torch.extraction.workspace import Extracted, Workspace
-from accent_torch.model.predictions import Prediction
+from accent_torch.frontends.base import FrontEnd
+from accent_torch.model.calls import (
+    DATA_KEYWORDS,
+    WarmWorkspace,
+    plain,
+    python_terms,
+    read_inputs,
+    refuse_unknown,
+    warn,
+)
+from accent_torch.model.embeddings import embeddings
+from accent_torch.model.predictions import Prediction, summarise
+from accent_torch.model.priors import Priors, class_priors, with_priors
 from accent_torch.ops.memory import limited_to, within_memory
 from accent_torch.ops.precision import named_dtype
 from accent_torch.store.shards import digest_of
@@ -34,6 +48,8 @@ class Model(Fitted, ABC):
         super().__init__(*buffers)
         self.classes: list[str] = []
         self.speakers: list[str] = []  # hashes of their names, to notice a test on training speakers
+        self.record: dict[str, Any] = {}  # of a model that has just been fitted: what fit.json holds
+        self._recognisers: dict[object, FrontEnd] = {}
 
     @property
     @abstractmethod
@@ -101,14 +117,65 @@ class Model(Fitted, ABC):
                 )
         return predictions
 
-    def predict(
-        self, inputs: str | Path | Row | Iterable[str | Path | Row], precision: str | None = None, **resources: Any
-    ) -> list[Prediction]:
-        """Classify media files, the recordings in folders, or manifest rows.
+    @python_terms()
+    def save(self, path: str | Path) -> None:
+        """Write a checkpoint, which `accent_torch.load` and the commands open."""
+        from accent_torch.model.checkpoint import write_checkpoint  # it builds this class's subclasses
 
-        `precision` is as `--trainer.precision`, and the other keywords are those of `Resources`.
+        if (file := Path(path)).is_dir():
+            raise InputError(f"{file} is a folder. Give a file name, such as {file / 'model.ckpt'}.")
+        for part in (part for stream in self.streams for part in (stream.frontend, stream.head)):
+            part.refuse_unless_restorable()
+        write_checkpoint(file, self)
+
+    @python_terms()
+    def predict(
+        self, inputs: Any, precision: str | int | None = None, *, priors: Priors | None = None, **settings: Any
+    ) -> list[Prediction]:
+        """A prediction for each recording, in order. One that gets no decision has the reason in its `status`.
+
+        Args:
+            inputs: Files, folders, encoded bytes, arrays, tensors or dicts, alone or in a list; a DataFrame, a
+                `datasets.Dataset`, or a manifest's path.
+            precision: That of the networks: 32, "bf16-mixed" or "16-mixed".
+            priors: A share or a count for each class. Without them, the classes count as equally common.
+            settings: `sample_rate`, for arrays and tensors; `verbose`; and the `--data.` options, such as `store`.
         """
-        inputs, allowed = [inputs] if isinstance(inputs, str | Path | Row) else inputs, Resources(**resources)
-        rows = [row for item in inputs for row in ([item] if isinstance(item, Row) else rows_from_paths([item]))]
-        with tempfile.TemporaryDirectory() as folder, limited_to(allowed.batch_mb):
-            return self.score(self.extract(Workspace(Path(folder), allowed, precision=named_dtype(precision)), rows))
+        shares = None if priors is None else class_priors(priors, self.classes)
+        with self._extracted(inputs, precision, **settings) as corpus:
+            predictions = self.score(corpus)
+        return with_priors(predictions, shares) if shares else predictions
+
+    @python_terms()
+    def embed(self, inputs: Any, precision: str | int | None = None, **settings: Any) -> Float[Tensor, "input dim"]:
+        """A vector for each recording, in order, on the CPU. The arguments are those of `predict`.
+
+        The row of a recording that fails is NaN, and a warning says why. If all fail, that is an InputError.
+        """
+        with self._extracted(inputs, precision, **settings) as corpus:
+            found = list(embeddings([stream.head for stream in self.streams], corpus.streams))
+        summary = summarise("Embedded", zip(corpus.rows, found, strict=True))
+        if (example := next((vector for vector in found if isinstance(vector, Tensor)), None)) is None:
+            raise InputError(summary)
+        if any(isinstance(vector, Failure) for vector in found):
+            warn(f"{summary}\nTheir rows are NaN.")
+        return torch.stack([vector if isinstance(vector, Tensor) else example * torch.nan for vector in found])
+
+    @contextmanager
+    def _extracted(
+        self,
+        inputs: Any,
+        precision: str | int | None,
+        sample_rate: int | None = None,
+        verbose: bool = False,
+        **data: Any,
+    ) -> Iterator[Extracted]:
+        refuse_unknown(data, [*DATA_KEYWORDS, "sample_rate", "precision", "verbose"], "This call")
+        corpus, dtype = Corpus(**plain(data)), named_dtype(precision)
+        rows = read_inputs(corpus, inputs, sample_rate)
+        with tempfile.TemporaryDirectory() as folder, limited_to(corpus.batch_mb):
+            root = Path(corpus.store or folder).absolute()
+            workspace = WarmWorkspace(root, corpus, precision=dtype, spare=Path(folder), kept=self._recognisers)
+            if verbose:
+                workspace.progress = progress
+            yield self.extract(workspace, rows)

@@ -1,6 +1,8 @@
 """The settings of a model that is still to be fitted."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 from accent_torch.alignment.aligner import Aligner
 from accent_torch.errors import InputError
@@ -40,9 +42,23 @@ class Recipe:
     def model(self) -> Model:
         if self.frontend is None or self.head is None:
             raise InputError("Give a recipe, such as --config phonetic. `accent-torch --help` lists them.")
+        kinds: dict[str, Any] = {"frontend": FrontEnd, "head": Head, "aligner": Aligner}
+        kinds |= {"lips_frontend": FrontEnd, "lips_head": Head}
+        for name, kind in kinds.items():
+            if (part := getattr(self, name)) is not None:
+                if not isinstance(part, kind):
+                    raise InputError(f"--model.{name} must be a {kind.__name__}, and {type(part).__name__} is not.")
+                part.refuse_unless_describable()
         first = Classifier(self.frontend, self.head, self.aligner)
         return (
             Fusion(first, Classifier(self.lips_frontend, self.lips_head))
             if self.lips_frontend and self.lips_head
             else first
         )
+
+
+def cause_of(error: Exception) -> str:
+    """The parser wraps what a constructor raises in a list of the types that it tried."""
+    causes = re.findall(r"^ +- (?!Expected a <class 'NoneType'>)(.+)", str(error), re.MULTILINE)
+    key = re.match(r'Parser key "(?:model\.|data\.)?([\w.]+)"', str(error))
+    return (f"{key[1]}: " if key else "") + causes[0] if causes else str(error)

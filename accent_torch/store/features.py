@@ -40,6 +40,12 @@ class Batches:
             yield batch
 
 
+def with_phones_as_text(arrays: Arrays) -> Arrays:
+    if "phone" not in arrays:
+        return arrays
+    return arrays | {"phone": np.array([phones.decode(code) for code in arrays["phone"].tolist()], "U4")}
+
+
 class FeatureStore(Dataset[dict[str, Tensor]]):
     """A store, read-only. Index it by position or by id for tensors, or call `arrays` for NumPy.
 
@@ -69,10 +75,7 @@ class FeatureStore(Dataset[dict[str, Tensor]]):
 
     def arrays(self, item: int | str) -> Arrays:
         """As indexing, but NumPy arrays, with `phone` as text."""
-        arrays = self._read(item)
-        if "phone" in arrays:
-            arrays["phone"] = np.array([phones.decode(code) for code in arrays["phone"].tolist()])
-        return arrays
+        return with_phones_as_text(self._read(item))
 
     def _read(self, item: int | str) -> Arrays:
         if isinstance(item, str) and item in self.failures:

@@ -2,12 +2,10 @@
 
 import logging
 import os
-import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +21,22 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from accent_torch.errors import InputError, Stopped
 from accent_torch.extraction.passes import Pass
-from accent_torch.extraction.progress import progress
+from accent_torch.extraction.progress import progress, shows_bars
 from accent_torch.extraction.resources import choose_device, launched_ranks, started_by_srun, usable_cores
 from accent_torch.extraction.workspace import Workspace
 from accent_torch.media.batches import MediaBatch
+from accent_torch.model.recipe import cause_of
 from accent_torch.ops.precision import named_dtype
-from accent_torch.training.module import AccentModule, MediaDataModule, StoreWriter
-from accent_torch.training.tuning import KeepSigterm, early_stopping
+from accent_torch.training.module import AccentModule, EpochProgress, MediaDataModule, StoreWriter
+from accent_torch.training.tuning import KeepSigterm, early_stopping, fold_trainer
 
 # Lightning's advice on things that are deliberate here.
 _EXPECTED_WARNINGS = (
     ".*does not have many workers|.*infer the batch indices|.*LeafSpec|.*Using a DDP|.*is recommended to use"
     "|.*logging interval|.*exists and is not empty"
 )
-_TRAINER_DEFAULTS = {
+_LOGGERS = ("lightning.pytorch", "lightning.fabric")
+_TRAINER_DEFAULTS: dict[str, Any] = {
     "devices": 1,
     "max_epochs": 0,
     "logger": False,
@@ -57,11 +57,26 @@ def gather(value: Any) -> list[Any]:
     return values
 
 
+@contextmanager
+def quiet_trainer(device: torch.device, settings: Mapping[str, Any], workspace: Workspace) -> Iterator[Trainer]:
+    """For fine-tuning in a Python call: it is on one device, and it prints and writes nothing."""
+    with ExitStack() as stack, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _EXPECTED_WARNINGS + "|.*GPU available but not used|.*`srun` command")
+        for logger in map(logging.getLogger, _LOGGERS):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.WARNING)
+        own: dict[str, Any] = {name: settings.get(name) for name in ("max_epochs", "gradient_clip_val")}
+        own |= {"accelerator": device.type, "devices": 1 if device.index is None else [device.index]}
+        trainer: Any = fold_trainer(Trainer(**_TRAINER_DEFAULTS | own, plugins=[LightningEnvironment()]))
+        trainer.callbacks.append(EpochProgress(workspace.progress))
+        yield trainer
+
+
 class AccentCLI(LightningCLI):
     """One branch of the command line's tree. `parse` adds the command's own options to it, and reads them all."""
 
     def __init__(self, parse: Callable[[Any], Any], fine_tunes: bool) -> None:
-        for name in ("lightning.pytorch", "lightning.fabric"):
+        for name in _LOGGERS:
             logging.getLogger(name).setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", _EXPECTED_WARNINGS)
         self._parse, self._fine_tunes = parse, fine_tunes
@@ -84,9 +99,7 @@ class AccentCLI(LightningCLI):
         try:
             super().instantiate_classes()
         except (MisconfigurationException, ValueError) as error:
-            # The parser wraps what a constructor raises in a list of the types that it tried.
-            causes = re.findall(r"^  - (.+)", str(error), re.MULTILINE)
-            raise InputError(causes[0] if causes else str(error)) from None
+            raise InputError(cause_of(error)) from None
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         settings = self.config_init.trainer
@@ -111,6 +124,8 @@ class AccentCLI(LightningCLI):
             usual = early_stopping(), ModelCheckpoint(folder / "checkpoints", "last", enable_version_counter=False)
             ours += [own for own in usual if not any(isinstance(callback, type(own)) for callback in given)]
             settings.enable_checkpointing, settings.logger = True, settings.logger or CSVLogger(folder, "logs")
+        if settings.enable_progress_bar is not False and not self._own_bar and not shows_bars():
+            ours.append(EpochProgress(progress))
         settings.callbacks = [*given, *ours]
         return super().instantiate_trainer(**kwargs)
 
@@ -137,8 +152,13 @@ class AccentCLI(LightningCLI):
         hidden = self._own_bar or trainer.progress_bar_callback is None or not trainer.is_global_zero
         precision = named_dtype(trainer.precision) if self.config.trainer.precision else None
         place = trainer.global_rank, trainer.world_size
+        share = f" (rank 0 of {ranks})" * (ranks > 1)
+
+        def own_progress(description: str, total: int) -> Any:
+            return progress(description + share, total, hidden)
+
         try:
-            yield Workspace(Path(), corpus, *place, gather, partial(progress, hidden=hidden), self._predict, precision)
+            yield Workspace(Path(), corpus, *place, gather, own_progress, self._predict, precision)
         except Stopped as stop:
             if strategy.launcher:
                 strategy.launcher.kill(stop.signal)

@@ -1,11 +1,11 @@
 """Extraction as Lightning's predict loop: the module, the data module, and the callback that fills the store."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 
 from accent_torch.extraction.passes import Output, Pass
@@ -51,3 +51,23 @@ class MediaDataModule(LightningDataModule):
 class StoreWriter(BasePredictionWriter):
     def write_on_batch_end(self, trainer: Trainer, module: Any, prediction: list[Output], *_: Any) -> None:
         module.work.write(prediction)
+
+
+class EpochProgress(Callback):
+    """Counts the epochs of fine-tuning, where Lightning's own bar would show nothing."""
+
+    def __init__(self, progress: Callable[[str, int], AbstractContextManager[Callable[[], None]]]) -> None:
+        self.progress, self.stack, self.advance = progress, ExitStack(), lambda: None
+
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.is_global_zero and (left := (trainer.max_epochs or 0) - trainer.current_epoch) > 0:
+            self.advance = self.stack.enter_context(self.progress("Fine-tuning epochs", left))
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        self.advance()
+
+    def on_train_end(self, *_: Any) -> None:
+        self.stack.close()
+
+    def on_exception(self, *_: Any) -> None:
+        self.stack.close()

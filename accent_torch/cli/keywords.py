@@ -1,0 +1,178 @@
+"""A job from a Python call's keywords. Unlike a command's, it leaves the process as it found it."""
+
+import argparse
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+from jsonargparse import ArgumentParser, Namespace
+
+from accent_torch.cli.job import Job
+from accent_torch.cli.recipes import recipe_path
+from accent_torch.data.manifest import Row
+from accent_torch.errors import InputError
+from accent_torch.estimators.configurable import Configurable
+from accent_torch.extraction.progress import progress
+from accent_torch.extraction.resources import Corpus
+from accent_torch.extraction.workspace import Workspace
+from accent_torch.formats.files import read_text
+from accent_torch.model.calls import DATA_KEYWORDS, named_device, plain, read_inputs, refuse_unknown, warn
+from accent_torch.model.recipe import Recipe, cause_of
+from accent_torch.ops.memory import limited_to
+from accent_torch.ops.precision import named_dtype
+
+_MODEL = [field.name for field in fields(Recipe)]
+_PARTS = [name for name in _MODEL if name != "learning_rate"]
+_TRAINER = ["precision", "max_epochs"]
+_GENERAL = ["seed", "device", "sample_rate", "verbose"]
+
+
+@dataclass
+class PythonJob(Job):
+    inputs: Any = None
+    sample_rate: int | None = None
+    verbose: bool = False
+
+    def read(self) -> list[Row]:
+        return read_inputs(self.corpus, self.inputs, self.sample_rate)
+
+    def say(self, text: Any) -> None:
+        if self.verbose:
+            super().say(text)
+
+    def warn(self, text: str) -> None:
+        warn(text)
+
+
+@contextmanager
+def python_job(
+    recipe: str | Path | None, inputs: Any, settings: Mapping[str, Any], typed: Sequence[str] = ()
+) -> Iterator[Job]:
+    """`typed` are the command's own options that the caller gave."""
+    settings = {name: value for name, value in settings.items() if value is not None}
+    config = _read(recipe) if recipe else {}
+    seed, trainer = plain(settings.get("seed", config.get("seed_everything", 0))), config.get("trainer") or {}
+    trainer |= {name: plain(settings[name]) for name in _TRAINER if name in settings}
+    for name, value in (("seed", seed), ("max_epochs", epochs := trainer.get("max_epochs") or 0)):
+        if not (isinstance(value, int) and 0 <= value < 1 << 32):
+            raise InputError(f"`{name}` is a whole number from 0, and not {value!r}.")
+    device = named_device(settings.get("device", "cpu" if trainer.get("accelerator") == "cpu" else None))
+    with ExitStack() as stack:
+        stack.enter_context(_seeded(seed, device))
+        parts, corpus = _instantiated(config, settings)
+        workspace = Workspace(Path(), corpus, precision=named_dtype(trainer.get("precision")))
+        if verbose := bool(settings.get("verbose")):
+            workspace.progress = progress
+        job = PythonJob(corpus, device, workspace, parts, seed, None, _saved(seed, trainer, parts, corpus))
+        job.inputs, job.sample_rate, job.verbose = inputs, settings.get("sample_rate"), verbose
+        job.typed = [*typed, *(f"--model.{name}" for name in _MODEL if name in settings)]
+        if epochs:
+            from accent_torch.training.command_line import quiet_trainer
+
+            job.trainer = stack.enter_context(quiet_trainer(device, trainer, workspace))
+        job.refuse_idle_tuning()
+        with limited_to(corpus.batch_mb):
+            yield job
+
+
+def own_options(add_options: Callable[[ArgumentParser], None], out: str | Path | None, **keywords: Any) -> Namespace:
+    """A command's own options, checked and with their defaults. In Python, `out` may be left out."""
+    add_options(parser := ArgumentParser(exit_on_error=False))
+    try:
+        given = {name: plain(value) for name, value in keywords.items() if value is not None}
+        return parser.parse_object(given | {"out": plain(out) or ""})
+    except argparse.ArgumentError as error:
+        raise InputError(cause_of(error)) from None
+
+
+def _read(recipe: str | Path) -> dict[str, Any]:
+    if not isinstance(recipe, str | Path):
+        raise InputError('The first argument is the recipe: a name such as "phonetic", or a YAML file.')
+    try:
+        config = dict(yaml.safe_load(read_text(path := recipe_path(str(recipe)))))
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise InputError(f"{recipe}: not a recipe's YAML file. The recipe comes first, and then the corpus.") from None
+    refuse_unknown(config, ["model", "data", "trainer", "seed_everything"], str(path))
+    return config
+
+
+def _instantiated(config: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Recipe, Corpus]:
+    """Through the command line's parser, which checks the types. The caller's own objects are copied."""
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_class_arguments(Recipe, "model")
+    parser.add_class_arguments(Corpus, "data")
+    own = {name: deepcopy(part) for name in _PARTS if isinstance(part := settings.get(name), Configurable)}
+    model = {name: value for name, value in (config.get("model") or {}).items() if name not in own}
+    data = (config.get("data") or {}) | {name: plain(settings[name]) for name in DATA_KEYWORDS if name in settings}
+    try:
+        given = parser.parse_object({"model": model, "data": data | {"manifest": None}})
+        _refuse_misplaced(settings, given.model)
+        for name in (name for name in _MODEL if name in settings and name not in own):
+            given = parser.parse_object({"model": {name: _changed(name, settings[name], given.model)}}, given)
+        if {"lips_frontend", "lips_head"} & own.keys():  # the other of the two is refused without it
+            given.model.update({name: own[name] for name in own if name.startswith("lips_")})
+        made = parser.instantiate(given)
+    except (argparse.ArgumentError, ValueError) as error:
+        raise InputError(cause_of(error)) from None
+    vars(made.model).update(own)
+    return made.model, made.data
+
+
+def _settings_of(part: Any) -> list[str]:
+    return list(part.get("init_args") or ()) and list(part.init_args.as_dict())
+
+
+def _refuse_misplaced(settings: Mapping[str, Any], model: Any) -> None:
+    known = [*_GENERAL, *_TRAINER, *_MODEL, *DATA_KEYWORDS]
+    for name in settings.keys() - known:
+        for part in (part for part in _PARTS if model[part] and name in _settings_of(model[part])):
+            raise InputError(f'"{name}" is a setting of the {part}. Give --model.{part}.{name}.')
+    refuse_unknown(settings, known, "This call")
+
+
+def _changed(name: str, value: Any, model: Any) -> Any:
+    if name not in _PARTS:
+        return plain(value)
+    if not isinstance(value, Mapping):
+        hint = f", such as {value.__name__}()" if inspect.isclass(value) else ""
+        raise InputError(f"--model.{name} is a dict of settings, or an object of your own{hint}.")
+    if model[name]:
+        refuse_unknown(value, _settings_of(model[name]), f"The recipe's {name}")
+    elif name != "aligner":
+        raise InputError(f"The recipe has no {name}, so --model.{name} cannot change its settings. Give an object.")
+    return {"init_args": plain(value)}
+
+
+def _saved(seed: int, trainer: Mapping[str, Any], recipe: Recipe, corpus: Corpus) -> str:
+    """Every setting, as a file for --config."""
+    model = {
+        name: {"class_path": f"{type(part).__module__}.{type(part).__name__}", "init_args": part.settings()}
+        for name in _PARTS
+        if isinstance(part := getattr(recipe, name), Configurable)
+    } | {"learning_rate": recipe.learning_rate}
+    config = {"seed_everything": seed, "trainer": trainer, "model": model, "data": asdict(corpus)}
+    return yaml.safe_dump(plain(config), sort_keys=False, allow_unicode=True)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """The generators as a command sets them, for a user's own code, and afterwards as they were."""
+    on_gpu = device.type == "cuda" and torch.cuda.is_available()
+    with ExitStack() as stack, torch.random.fork_rng([device] * on_gpu, device_type="cuda"):
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if on_gpu:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield
