@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from jsonargparse import ArgumentParser, Namespace
 from torch import Tensor
 
 from accent_torch.cli.job import Job, any_succeeded, remarks
-from accent_torch.data.manifest import COLUMNS, MIX, Row
+from accent_torch.data.manifest import MIX, Row
+from accent_torch.data.other_columns import other_columns
+from accent_torch.data.records import COLUMNS
 from accent_torch.errors import Failure, InputError
 from accent_torch.extraction.workspace import Extracted
 from accent_torch.formats.exports import TABLE, Features, numpy_names, write_numpy, write_parquet
@@ -76,7 +79,7 @@ def run(given: Namespace, job: Job) -> None:
             else:
                 vectors = embeddings([stream.head for stream in streams.values()], list(parts.values()))
                 features = (None if isinstance(own, Failure) else {_EMBEDDING: own.numpy()} for own in vectors)
-            table = _table(rows, failures, whole.notes(), names or [_EMBEDDING])
+            table = _table(job, rows, failures, whole.notes(), names or [_EMBEDDING])
             with outputs, workspace.progress("Writing", len(rows)) as advance:
                 counted = _counted(features, advance)
                 if outputs.folder == path:
@@ -133,13 +136,22 @@ def _mean(array: np.ndarray) -> np.ndarray:
 
 
 def _table(
-    rows: Sequence[Row], failures: Sequence[Failure | None], notes: dict[int, str], features: Sequence[str]
+    job: Job, rows: Sequence[Row], failures: Sequence[Failure | None], notes: dict[int, str], features: Sequence[str]
 ) -> pa.Table:
     """The manifest's columns that hold anything, and how each row went."""
     cells: dict[str, list[Any]] = {name: [getattr(row, name) for row in rows] for name in COLUMNS}
     cells["channel"] = [None if own is None else "mix" if own == MIX else str(own) for own in cells["channel"]]
     cells = {name: own for name, own in cells.items() if any(own) or (name == "track" and 0 in own)}
+    cells |= other_columns(rows, (job.corpus.columns or {}).get("path") or (job.corpus.columns or {}).get("audio"))
     ours = {"status": [str(failure or "ok") for failure in failures]}
     ours |= {"note": [notes.get(index, "") for index in range(len(rows))]} if notes else {}
     taken = {*ours, *features}
-    return pa.table({f"manifest_{name}" if name in taken else name: own for name, own in cells.items()} | ours)
+    cells = {f"manifest_{name}" if name in taken else name: own for name, own in cells.items()} | ours
+    return pa.table({name: _column(own) for name, own in cells.items()})
+
+
+def _column(values: Sequence[Any]) -> pa.Array:
+    """As text, if it mixes types or holds a file name that is not UTF-8."""
+    with suppress(pa.ArrowException, UnicodeError, OverflowError):
+        return pa.array(values)
+    return pa.array([None if own is None else str(own).encode(errors="backslashreplace") for own in values], "string")

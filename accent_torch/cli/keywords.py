@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -22,9 +23,9 @@ from accent_torch.errors import InputError
 from accent_torch.estimators.configurable import Configurable
 from accent_torch.extraction.progress import progress
 from accent_torch.extraction.resources import Corpus
-from accent_torch.extraction.workspace import Workspace
 from accent_torch.formats.files import read_text
-from accent_torch.model.calls import DATA_KEYWORDS, named_device, plain, read_inputs, refuse_unknown, warn
+from accent_torch.model.calls import DATA_KEYWORDS, named_device, plain, refuse_unknown, warn
+from accent_torch.model.python_workspace import PythonWorkspace
 from accent_torch.model.recipe import Recipe, cause_of
 from accent_torch.ops.memory import limited_to
 from accent_torch.ops.precision import named_dtype
@@ -32,6 +33,7 @@ from accent_torch.ops.precision import named_dtype
 _MODEL = [field.name for field in fields(Recipe)]
 _PARTS = [name for name in _MODEL if name != "learning_rate"]
 _TRAINER = ["precision", "max_epochs"]
+_COMMAND_ONLY = ["devices", "num_nodes", "callbacks", "logger", "plugins", "profiler", "max_steps", "max_time"]
 _GENERAL = ["seed", "device", "sample_rate", "verbose"]
 
 
@@ -42,7 +44,7 @@ class PythonJob(Job):
     verbose: bool = False
 
     def read(self) -> list[Row]:
-        return read_inputs(self.corpus, self.inputs, self.sample_rate)
+        return self.corpus.read(self.inputs, self.sample_rate)
 
     def say(self, text: Any) -> None:
         if self.verbose:
@@ -64,11 +66,15 @@ def python_job(
     for name, value in (("seed", seed), ("max_epochs", epochs := trainer.get("max_epochs") or 0)):
         if not (isinstance(value, int) and 0 <= value < 1 << 32):
             raise InputError(f"`{name}` is a whole number from 0, and not {value!r}.")
+    if unused := [name for name in _COMMAND_ONLY if trainer.get(name) not in (None, False, [], -1, 1, "1", "auto")]:
+        warn(f"{recipe}: only the command line uses the trainer's {' and '.join(unused)}.")
     device = named_device(settings.get("device", "cpu" if trainer.get("accelerator") == "cpu" else None))
     with ExitStack() as stack:
         stack.enter_context(_seeded(seed, device))
         parts, corpus = _instantiated(config, settings)
-        workspace = Workspace(Path(), corpus, precision=named_dtype(trainer.get("precision")))
+        if isinstance(inputs, str | os.PathLike) and "sample_rate" not in settings:
+            corpus.manifest, inputs = os.fspath(inputs), None
+        workspace = PythonWorkspace(Path(), corpus, precision=named_dtype(trainer.get("precision")))
         if verbose := bool(settings.get("verbose")):
             workspace.progress = progress
         job = PythonJob(corpus, device, workspace, parts, seed, None, _saved(seed, trainer, parts, corpus))

@@ -21,16 +21,15 @@ from accent_torch.extraction.workspace import Extracted, Workspace
 from accent_torch.frontends.base import FrontEnd
 from accent_torch.model.calls import (
     DATA_KEYWORDS,
-    WarmWorkspace,
     plain,
     python_terms,
-    read_inputs,
     refuse_unknown,
     warn,
 )
 from accent_torch.model.embeddings import embeddings
 from accent_torch.model.predictions import Prediction, summarise
 from accent_torch.model.priors import Priors, class_priors, with_priors
+from accent_torch.model.python_workspace import PythonWorkspace
 from accent_torch.ops.memory import limited_to, within_memory
 from accent_torch.ops.precision import named_dtype
 from accent_torch.store.shards import digest_of
@@ -172,10 +171,10 @@ class Model(Fitted, ABC):
     ) -> Iterator[Extracted]:
         refuse_unknown(data, [*DATA_KEYWORDS, "sample_rate", "precision", "verbose"], "This call")
         corpus, dtype = Corpus(**plain(data)), named_dtype(precision)
-        rows = read_inputs(corpus, inputs, sample_rate)
+        rows = [] if isinstance(inputs, list | tuple) and not inputs else corpus.read(inputs, sample_rate)
         with tempfile.TemporaryDirectory() as folder, limited_to(corpus.batch_mb):
             root = Path(corpus.store or folder).absolute()
-            workspace = WarmWorkspace(root, corpus, precision=dtype, spare=Path(folder), kept=self._recognisers)
+            workspace = PythonWorkspace(root, corpus, precision=dtype, spare=Path(folder), kept=self._recognisers)
             if verbose:
                 workspace.progress = progress
             yield self.extract(workspace, rows)

@@ -6,19 +6,15 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from accent_torch.alignment.recogniser import Transcriber
-from accent_torch.data.manifest import Row, rows_from_paths
 from accent_torch.errors import InputError
 from accent_torch.extraction.resources import Corpus, choose_device
-from accent_torch.extraction.workspace import Extracted, Workspace
-from accent_torch.frontends.base import FrontEnd
 
 DATA_KEYWORDS = [own.name for own in fields(Corpus) if own.name != "manifest"]
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
@@ -26,6 +22,8 @@ _KEYWORDS = {
     r"`accent-torch fit --out DIR` writes DIR/model\.ckpt": "`model.save(path)` writes a checkpoint",
     r"--config (phonetic)\. `accent-torch --help` lists them": r'"\1"',
     r"--data\.manifest( FILE)?": "a corpus",
+    r"--data\.columns\.(\w+) null": r'`columns={"\1": None}`',
+    r"--data\.columns\.(\w+)( NAME)?": r'`columns={"\1": NAME}`',
     r"--trainer\.accelerator": "`device`",
     r"--model\.(\w+)\.(\w+)": r'`\1={"\2": ...}`',
     r"--(?:model|data|trainer)\.(\w+) (true|false)\b": lambda found: f"`{found[1]}={found[2].title()}`",
@@ -35,23 +33,9 @@ _KEYWORDS = {
 }
 
 
-@dataclass
-class WarmWorkspace(Workspace):
-    """It keeps the latest recogniser, and so its loaded network, for the next call."""
-
-    kept: dict[object, FrontEnd] = field(default_factory=dict)
-
-    def extract(self, frontend: FrontEnd, *args: Any, **kwargs: Any) -> Extracted:
-        if isinstance(frontend, Transcriber):
-            if (kind := (*frontend.settings().values(), frontend.device, self.precision)) not in self.kept:
-                self.kept.clear()
-            frontend = self.kept.setdefault(kind, frontend)
-        return super().extract(frontend, *args, **kwargs)
-
-
 def _with_keywords(message: str) -> str:
     for option, keyword in _KEYWORDS.items():
-        message = re.sub(rf"(?<!\S){option}", keyword, message)  # type: ignore[call-overload]
+        message = re.sub(rf"(?<![^\s(]){option}", keyword, message)  # type: ignore[call-overload]
     return message
 
 
@@ -98,11 +82,3 @@ def named_device(device: str | torch.device | None) -> torch.device:
     if chosen.type in ("cuda", "mps") and (chosen.index or 0) >= torch.cuda.device_count() * (chosen.type == "cuda"):
         raise InputError(f'"{chosen}" is not a CUDA GPU that torch can use. Leave out `device`.')
     return chosen
-
-
-def read_inputs(corpus: Corpus, inputs: Any, sample_rate: int | None) -> list[Row]:
-    if isinstance(inputs, str | Path) and str(inputs).endswith(".csv"):
-        corpus.manifest = str(inputs)
-        return corpus.read()
-    inputs = [inputs] if isinstance(inputs, str | Path | Row) else inputs
-    return [row for item in inputs for row in ([item] if isinstance(item, Row) else rows_from_paths([item]))]
