@@ -1,11 +1,14 @@
-"""The manual's examples. Those in Python run with the demo, in test_cli.py."""
+"""The manual's examples. Those of python.md run with the demo, in test_cli.py."""
 
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 from support import read_csv, records, write_records
 
 from accent_torch.cli.main import main
@@ -18,6 +21,53 @@ def commands(page):
     blocks = "".join(re.findall(r"```bash\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)).replace("\\\n", "")
     lines = [shlex.split(line, comments=True) for line in blocks.splitlines()]
     return [words[1:] for words in lines if words[:1] == ["accent-torch"] and "..." not in words]
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def test_the_tutorial(encoder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    exec("\n".join(examples("docs/tutorial.md")).replace("openai/whisper-tiny", encoder), found := {})
+    printed = capsys.readouterr().out
+    assert found["result"].uar > 0.85
+    assert len(re.findall(r"speaker1[2-5] ok (\S+) -> \1\n", printed)) >= 7
+    assert "The waveform is synthetic-wide" in printed
+    assert [len(dots.get_offsets()) for dots in found["plt"].gca().collections] == [16, 16]
+    assert (tmp_path / "embeddings.png").read_bytes().startswith(b"\x89PNG")
+    found["plt"].close()
+
+
+def test_the_users_own_head_and_front_end(corpus, unseen, tmp_path):
+    """In processes that have not imported them. With -c, Python finds modules in its folder as a notebook does."""
+    write_records(tmp_path / "corpus.csv", records(corpus)[::2])
+    write_records(tmp_path / "other.csv", other := records(unseen))
+    shutil.copy(other[0]["path"], tmp_path / "talk.mp4")
+    program = ""
+    for block in examples("docs/extending.md"):
+        if named := re.match(r"# (\w+\.py)", block):
+            (tmp_path / named[1]).write_text(block)
+        else:
+            program += block
+    lines = commands(ROOT / "docs/extending.md")
+    shell = f"from accent_torch.cli.main import main\nassert not any(map(main, {lines[::2]}))"
+    subprocess.run([sys.executable, "-P", "-c", shell], cwd=tmp_path, check=True)
+    shell = f"""import sys; from accent_torch.cli.main import main
+assert main({lines[1][:1] + lines[1][3:]}) == 1 and not any(map(main, {lines[1::2]}))
+sys.path[:] = ["", *(folder for folder in sys.path if folder != {str(tmp_path)!r})]
+{program}
+model.save("spectra.ckpt")"""
+    ran = subprocess.run([sys.executable, "-P", "-c", shell], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert not ran.returncode, ran.stderr
+    assert re.search("a Head called 'Logistic'.* --import", ran.stderr)
+    assert f"predicted={other[0]['label']!r}" in ran.stdout and "[1, 32]" in ran.stdout
+    for name in ("logistic", "spectra"):
+        assert [row["predicted"] for row in read_csv(tmp_path / f"{name}.csv")] == [row["label"] for row in other]
+        ours, theirs = (torch.load(tmp_path / path)["state_dict"] for path in (f"{name}.ckpt", f"{name}/model.ckpt"))
+        torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
 def test_the_commands_run_as_written(corpus, tmp_path, monkeypatch):
