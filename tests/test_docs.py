@@ -33,9 +33,10 @@ def test_the_tutorial(encoder, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("MPLBACKEND", "agg")
     exec("\n".join(examples("docs/tutorial.md")).replace("openai/whisper-tiny", encoder), found := {})
     printed = capsys.readouterr().out
-    assert found["result"].uar > 0.85
-    assert len(re.findall(r"speaker1[2-5] ok (\S+) -> \1\n", printed)) >= 7
-    assert "The waveform is synthetic-wide" in printed
+    assert (found["result"].scored, found["result"].failed) == (24, 0)  # this encoder's weights are random
+    assert len(re.findall(r"speaker1[2-5] ok synthetic-\w+ -> synthetic-", printed)) == 8
+    (from_file,) = found["model"].predict("synthetic/speaker15-0.mp4")
+    assert found["prediction"].probabilities == pytest.approx(from_file.probabilities, abs=1e-3)
     assert [len(dots.get_offsets()) for dots in found["plt"].gca().collections] == [16, 16]
     assert (tmp_path / "embeddings.png").read_bytes().startswith(b"\x89PNG")
     found["plt"].close()

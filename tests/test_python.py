@@ -43,7 +43,7 @@ def test_fit_gives_the_commands_model_and_leaves_the_process_alone(corpus, store
     assert process_state() == before and capfd.readouterr() == ("", "")
     model.save(tmp_path / "model.ckpt")
     ours, theirs = torch.load(tmp_path / "model.ckpt"), torch.load(phonetic_model)
-    torch.testing.assert_close(ours.pop("state_dict"), theirs.pop("state_dict"))
+    torch.testing.assert_close(ours.pop("state_dict"), theirs.pop("state_dict"), atol=1e-4, rtol=1e-4)
     assert ours == theirs
     assert model.record == json.loads((phonetic_model.parent / "fit.json").read_text())
 

@@ -1,6 +1,7 @@
 """--import: the user's own heads and front ends. Only the user names a module, and never a checkpoint."""
 
 import argparse
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from importlib import import_module, invalidate_caches
@@ -9,7 +10,12 @@ from typing import Any
 
 from accent_torch.errors import InputError
 
-HINT = "If that is your own module, name it with --import."
+
+def with_hint(message: str) -> str:
+    """In place of the parser's account of a class that it could not find."""
+    if found := re.search(r"class_path '(.+)':\s+No module named|Expected a dot import path string: (.+)", message):
+        return f'No class "{found[1] or found[2]}" was found. If it is your own, name its module or file with --import.'
+    return message
 
 
 def add_option(parser: Any) -> None:

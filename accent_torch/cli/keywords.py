@@ -20,7 +20,7 @@ from accent_torch.cli.job import Job
 from accent_torch.cli.recipes import recipe_path
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
-from accent_torch.estimators.configurable import Configurable
+from accent_torch.estimators.configurable import Configurable, settings_of
 from accent_torch.extraction.progress import progress
 from accent_torch.extraction.resources import Corpus
 from accent_torch.formats.files import read_text
@@ -60,7 +60,7 @@ def python_job(
 ) -> Iterator[Job]:
     """`typed` are the command's own options that the caller gave."""
     settings = {name: value for name, value in settings.items() if value is not None}
-    config = _read(recipe) if recipe else {}
+    config = {} if recipe is None else _read(recipe)
     seed, trainer = plain(settings.get("seed", config.get("seed_everything", 0))), config.get("trainer") or {}
     trainer |= {name: plain(settings[name]) for name in _TRAINER if name in settings}
     for name, value in (("seed", seed), ("max_epochs", epochs := trainer.get("max_epochs") or 0)):
@@ -113,7 +113,7 @@ def _read(recipe: str | Path) -> dict[str, Any]:
 def _instantiated(config: Mapping[str, Any], settings: Mapping[str, Any]) -> tuple[Recipe, Corpus]:
     """Through the command line's parser, which checks the types. The caller's own objects are copied."""
     parser = ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(Recipe, "model")
+    parser.add_class_arguments(Recipe, "model", instantiate=False)
     parser.add_class_arguments(Corpus, "data")
     own = {name: deepcopy(part) for name in _PARTS if isinstance(part := settings.get(name), Configurable)}
     model = {name: value for name, value in (config.get("model") or {}).items() if name not in own}
@@ -123,23 +123,20 @@ def _instantiated(config: Mapping[str, Any], settings: Mapping[str, Any]) -> tup
         _refuse_misplaced(settings, given.model)
         for name in (name for name in _MODEL if name in settings and name not in own):
             given = parser.parse_object({"model": {name: _changed(name, settings[name], given.model)}}, given)
-        if {"lips_frontend", "lips_head"} & own.keys():  # the other of the two is refused without it
-            given.model.update({name: own[name] for name in own if name.startswith("lips_")})
         made = parser.instantiate(given)
     except (argparse.ArgumentError, ValueError) as error:
         raise InputError(cause_of(error)) from None
-    vars(made.model).update(own)
-    return made.model, made.data
+    return Recipe(**vars(made.model) | own), made.data
 
 
-def _settings_of(part: Any) -> list[str]:
-    return list(part.get("init_args") or ()) and list(part.init_args.as_dict())
+def _names_in(part: Any) -> list[str]:
+    return list(part.as_dict().get("init_args") or ())
 
 
 def _refuse_misplaced(settings: Mapping[str, Any], model: Any) -> None:
     known = [*_GENERAL, *_TRAINER, *_MODEL, *DATA_KEYWORDS]
     for name in settings.keys() - known:
-        for part in (part for part in _PARTS if model[part] and name in _settings_of(model[part])):
+        for part in (part for part in _PARTS if model[part] and name in _names_in(model[part])):
             raise InputError(f'"{name}" is a setting of the {part}. Give --model.{part}.{name}.')
     refuse_unknown(settings, known, "This call")
 
@@ -151,7 +148,7 @@ def _changed(name: str, value: Any, model: Any) -> Any:
         hint = f", such as {value.__name__}()" if inspect.isclass(value) else ""
         raise InputError(f"--model.{name} is a dict of settings, or an object of your own{hint}.")
     if model[name]:
-        refuse_unknown(value, _settings_of(model[name]), f"The recipe's {name}")
+        refuse_unknown(value, _names_in(model[name]), f"The recipe's {name}")
     elif name != "aligner":
         raise InputError(f"The recipe has no {name}, so --model.{name} cannot change its settings. Give an object.")
     return {"init_args": plain(value)}
@@ -160,7 +157,7 @@ def _changed(name: str, value: Any, model: Any) -> Any:
 def _saved(seed: int, trainer: Mapping[str, Any], recipe: Recipe, corpus: Corpus) -> str:
     """Every setting, as a file for --config."""
     model = {
-        name: {"class_path": f"{type(part).__module__}.{type(part).__name__}", "init_args": part.settings()}
+        name: {"class_path": f"{type(part).__module__}.{type(part).__name__}", "init_args": settings_of(part)}
         for name in _PARTS
         if isinstance(part := getattr(recipe, name), Configurable)
     } | {"learning_rate": recipe.learning_rate}

@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"Stopped by {stop.signal.name}, with no result replaced. To go on:\n  {resumed}", file=sys.stderr)
         return 128 + stop.signal
     except (InputError, argparse.ArgumentError) as error:
-        print(f"{error}\n{imports.HINT}" if "No module named" in str(error) else error, file=sys.stderr)
+        print(imports.with_hint(str(error)), file=sys.stderr)
         return 1 if isinstance(error, InputError) else 2
     except OSError as error:
         print(f"{error.filename}: {error.strerror}." if error.filename else error, file=sys.stderr)

@@ -27,11 +27,8 @@ class Configurable(Fitted):
     def device(self) -> torch.device:
         return self._here.device
 
-    def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _arguments(type(self))}
-
     def describe(self) -> dict[str, Any]:
-        return {"name": type(self).__name__} | self.settings()
+        return {"name": type(self).__name__} | settings_of(self)
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any]) -> Self:
@@ -71,7 +68,7 @@ class Configurable(Fitted):
             return
         self.refuse_unless_describable()
         with torch.random.fork_rng([]):
-            blank = kind(**self.settings())
+            blank = kind(**settings_of(self))
         try:
             lost = blank.load_state_dict(self.state_dict(), strict=False).unexpected_keys
         except RuntimeError as error:
@@ -85,6 +82,10 @@ class Configurable(Fitted):
                 'constructor names, as in super().__init__("weight", "bias"), or in layers that it makes. Start the '
                 "name of anything that need not be kept with an underscore."
             )
+
+
+def settings_of(part: Configurable) -> dict[str, Any]:
+    return {name: getattr(part, name) for name in _arguments(type(part))}
 
 
 def _arguments(kind: type) -> list[str]:

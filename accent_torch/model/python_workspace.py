@@ -21,7 +21,7 @@ class PythonWorkspace(Workspace):
 
     def extract(self, frontend: FrontEnd, rows: Sequence[Row], *args: Any, **kwargs: Any) -> Extracted:
         if isinstance(frontend, Transcriber):
-            if (kind := (*frontend.settings().values(), frontend.device, self.precision)) not in self.kept:
+            if (kind := (*frontend.describe().values(), frontend.device, self.precision)) not in self.kept:
                 self.kept.clear()
             frontend = self.kept.setdefault(kind, frontend)
         with ExitStack() as stack:

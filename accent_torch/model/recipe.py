@@ -38,10 +38,6 @@ class Recipe:
             raise InputError("learning_rate must be positive.")
         if (self.lips_frontend is None) != (self.lips_head is None):
             raise InputError("lips_frontend and lips_head go together.")
-
-    def model(self) -> Model:
-        if self.frontend is None or self.head is None:
-            raise InputError("Give a recipe, such as --config phonetic. `accent-torch --help` lists them.")
         kinds: dict[str, Any] = {"frontend": FrontEnd, "head": Head, "aligner": Aligner}
         kinds |= {"lips_frontend": FrontEnd, "lips_head": Head}
         for name, kind in kinds.items():
@@ -49,6 +45,10 @@ class Recipe:
                 if not isinstance(part, kind):
                     raise InputError(f"--model.{name} must be a {kind.__name__}, and {type(part).__name__} is not.")
                 part.refuse_unless_describable()
+
+    def model(self) -> Model:
+        if self.frontend is None or self.head is None:
+            raise InputError("Give a recipe, such as --config phonetic. `accent-torch --help` lists them.")
         first = Classifier(self.frontend, self.head, self.aligner)
         return (
             Fusion(first, Classifier(self.lips_frontend, self.lips_head))
@@ -58,7 +58,9 @@ class Recipe:
 
 
 def cause_of(error: Exception) -> str:
-    """The parser wraps what a constructor raises in a list of the types that it tried."""
-    causes = re.findall(r"^ +- (?!Expected a <class 'NoneType'>)(.+)", str(error), re.MULTILINE)
-    key = re.match(r'Parser key "(?:model\.|data\.)?([\w.]+)"', str(error))
-    return (f"{key[1]}: " if key else "") + causes[0] if causes else str(error)
+    """The parser wraps the cause in a list of the types that it tried, for each level of the settings."""
+    lines = [line.strip(" -") for line in str(error).splitlines()]
+    keys = [found[1] for line in lines if (found := re.match(r'Parser key "(?:[\w.]+\.)?(\w+)"', line))]
+    wrapping = "Parser key|Does not validate|Subtypes|Errors:|Given value|Problem with given|.*<class 'NoneType'>"
+    cause = next((line for line in lines if line and not re.match(wrapping, line)), str(error))
+    return f"{keys[-1]}: {cause}" if keys else cause
