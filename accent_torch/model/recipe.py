@@ -1,6 +1,8 @@
 """The settings of a model that is still to be fitted."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 from accent_torch.alignment.aligner import Aligner
 from accent_torch.errors import InputError
@@ -36,6 +38,13 @@ class Recipe:
             raise InputError("learning_rate must be positive.")
         if (self.lips_frontend is None) != (self.lips_head is None):
             raise InputError("lips_frontend and lips_head go together.")
+        kinds: dict[str, Any] = {"frontend": FrontEnd, "head": Head, "aligner": Aligner}
+        kinds |= {"lips_frontend": FrontEnd, "lips_head": Head}
+        for name, kind in kinds.items():
+            if (part := getattr(self, name)) is not None:
+                if not isinstance(part, kind):
+                    raise InputError(f"--model.{name} must be a {kind.__name__}, and {type(part).__name__} is not.")
+                part.refuse_unless_describable()
 
     def model(self) -> Model:
         if self.frontend is None or self.head is None:
@@ -46,3 +55,12 @@ class Recipe:
             if self.lips_frontend and self.lips_head
             else first
         )
+
+
+def cause_of(error: Exception) -> str:
+    """The parser wraps the cause in a list of the types that it tried, for each level of the settings."""
+    lines = [line.strip(" -") for line in str(error).splitlines()]
+    keys = [found[1] for line in lines if (found := re.match(r'Parser key "(?:[\w.]+\.)?(\w+)"', line))]
+    wrapping = "Parser key|Does not validate|Subtypes|Errors:|Given value|Problem with given|.*<class 'NoneType'>"
+    cause = next((line for line in lines if line and not re.match(wrapping, line)), str(error))
+    return f"{keys[-1]}: {cause}" if keys else cause
