@@ -67,11 +67,11 @@ class Ragged:
     @cached_property
     def owners(self) -> Int[Tensor, " row"]:
         """The sequence that each row belongs to."""
-        return torch.repeat_interleave(self.lengths, output_size=len(self.values))
+        return torch.repeat_interleave(self.lengths, output_size=self.values.shape[0])
 
     def positions(self) -> Int[Tensor, " row"]:
         """Each row's index in `values`."""
-        return torch.arange(len(self.values), device=self.device)
+        return torch.arange(self.values.shape[0], device=self.device)
 
     def steps(self) -> Int[Tensor, " row"]:
         """Each row's index in its own sequence."""
@@ -95,7 +95,7 @@ class Ragged:
 
     def sum(self) -> Shaped[Tensor, "item ..."]:
         """Sum each sequence of floats. Unlike `index_add`, this gives the same bits on every run on a GPU."""
-        if not len(self.values):
+        if not self.values.shape[0]:
             return self.values.new_zeros(len(self), *self.values.shape[1:])
         return torch.segment_reduce(self.values, "sum", lengths=self.lengths, unsafe=True)
 
@@ -113,7 +113,7 @@ class Ragged:
     def rows(self, items: Int[Tensor, " chosen"], size: int) -> Shaped[Tensor, "chosen step"]:
         """Some of the sequences of numbers, filled up with zeros to one size."""
         steps = torch.arange(size, device=self.device)
-        places = (self.starts[items, None] + steps).clamp_(max=len(self.values) - 1)
+        places = (self.starts[items, None] + steps).clamp_(max=self.values.shape[0] - 1)
         return self.values[places] * (steps < self.lengths[items, None])
 
     def padded(self, fill: float = 0) -> Shaped[Tensor, "item step ..."]:

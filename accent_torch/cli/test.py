@@ -1,6 +1,8 @@
 """`accent-torch test`."""
 
 import random
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from jsonargparse import ArgumentParser, Namespace
@@ -12,14 +14,15 @@ from accent_torch.cli.scoring import (
     listeners_answers,
     make_report,
     publish,
-    refuse_other_labels,
     report_outputs,
 )
 from accent_torch.data import splits
+from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
 from accent_torch.evaluation.folds import score_folds, without_training
 from accent_torch.evaluation.shortcuts import folds_for_a_fitted_model
-from accent_torch.evaluation.study import Study
+from accent_torch.evaluation.study import Observation, Study
+from accent_torch.extraction.workspace import Extracted
 from accent_torch.store.digests import Digests
 
 _MAX_CUE_TRAINING_ROWS = 2000
@@ -30,16 +33,31 @@ def add_options(parser: ArgumentParser, listeners: bool = True) -> None:
     add_report_options(parser, out_required=False, listeners=listeners)
 
 
+def _refuse_misspelt(rows: Sequence[Row], classes: Sequence[str]) -> None:
+    """Any other label is taken for an accent that the model lacks."""
+
+    def plain(label: str) -> str:
+        return re.sub(r"[\s_-]", "", label).casefold()
+
+    spellings = {plain(label): label for label in classes}
+    splits.refuse(
+        f'{row.place}: the model spells the label "{row.label}" as "{spellings[plain(row.label)]}". Spell them alike.'
+        for row in rows
+        if row.label not in classes and plain(row.label) in spellings
+    )
+
+
 def run(given: Namespace, job: Job, split: str = "test") -> None:
     model, everything = job.restore(given.ckpt_path), job.corpus.read()
     outputs, answers = report_outputs(given.out) if given.out else None, listeners_answers(given, everything)
     splits.refuse(splits.split_problems(everything))
     rows = [everything[index] for index in splits.in_splits(everything, split)]
     splits.refuse(splits.missing_cells(rows, "label"))
-    refuse_other_labels(rows, model.classes)
+    _refuse_misspelt(rows, model.classes)
+    known = [row for row in rows if row.label in model.classes]
     training = [row for row in everything if row.split == "train" and row.label in model.classes]
     training = random.Random(job.seed).sample(training, min(len(training), _MAX_CUE_TRAINING_ROWS))
-    study = Study(model, [*rows, *training] if given.shortcuts else (), (), heard_excerpts(given), job.seed)
+    study = Study(model, [*known, *training] if given.shortcuts and known else (), (), heard_excerpts(given), job.seed)
     with job.workspace(Path(given.out or ".")) as workspace:
         versions = [model.extract(workspace, rows)]
         if learnt := model.has_learnt(versions[0], or_tuned=split == "test"):
@@ -49,8 +67,14 @@ def run(given: Namespace, job: Job, split: str = "test") -> None:
                 + ", so the score would not be one on unseen speech. Remove those rows, or use `predict`."
             )
         study.prepare(workspace, versions)
-        scored = score_folds(model, workspace, versions, without_training(rows), observe=study.observe)
-        cue_folds = folds_for_a_fitted_model(study.cues, len(rows), job.seed) if study.cues else ((), "")
+
+        def observe(training: Extracted | None, part: Extracted) -> Observation:
+            return study.observe(
+                training, part.take(at for at, row in enumerate(part.rows) if row.label in model.classes)
+            )
+
+        scored = score_folds(model, workspace, versions, without_training(rows), observe=observe)
+        cue_folds = folds_for_a_fitted_model(study.cues, len(known), job.seed) if study.cues else ((), "")
         report = make_report(job, study, everything, scored, cue_folds, answers, f"The model is {given.ckpt_path}.", {})
     report.settings |= {
         "checkpoint": given.ckpt_path,

@@ -1,6 +1,6 @@
 """The papers' measures of a set of predictions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from accent_torch.ops import scores
 
 HEADLINE = {"uar": "UAR", "mean_f1": "mean F1", "accuracy": "accuracy"}
 
+SURE = 0.9
 _BINS = 10
 
 
@@ -95,11 +96,12 @@ def measure(
 ) -> dict[str, Any]:
     """What metrics.json holds. Failed rows, the `unscored` ones too, are counted. What is undefined is None."""
     failed = {p.id: p.failure for p in (*predictions, *unscored) if p.failure}
-    found = score(predictions, classes)
+    known = [p for p in predictions if p.row.label in classes]
+    found = score(known, classes)
     scored = sum(map(sum, found.confusion))
     return {
         **{name: getattr(found, name).value for name in HEADLINE},
-        "ece": calibration_error(reliability(predictions)),
+        "ece": calibration_error(reliability(known)),
         "intervals": {name: list(getattr(found, name)[1:]) for name in HEADLINE},
         "scored": scored,
         "failed": len(failed),
@@ -107,6 +109,7 @@ def measure(
         "f1": {label: estimate.value for label, estimate in found.f1.items()},
         "recall": {label: estimate.value for label, estimate in found.recall.items()},
         "confusion": found.confusion,
+        "other_labels": {label: own._asdict() for label, own in other_labels(predictions, classes).items()},
         "failures": dict(Counter(failure.reason for failure in failed.values())),
         "failed_rows": {name: str(failure) for name, failure in failed.items()},
         "notes": {p.id: p.note for p in (*predictions, *unscored) if p.note},
@@ -126,4 +129,25 @@ def missing_classes(predictions: Sequence[Prediction], classes: Sequence[str]) -
             f"The scores cover only {len(listed)} of the model's {len(classes)} classes: "
             f"there is no recording of {', '.join(absent)}."
         )
+    return found
+
+
+class OtherLabel(NamedTuple):
+    """What the model made of a label that it lacks, where every answer is wrong."""
+
+    recordings: int
+    answered: int
+    sure: int  # with a probability of `SURE` or more
+    most_often: str | None
+
+
+def other_labels(predictions: Iterable[Prediction], classes: Sequence[str]) -> dict[str, OtherLabel]:
+    groups: dict[str, list[Prediction]] = defaultdict(list)
+    for prediction in (p for p in predictions if p.row.label not in classes):
+        groups[prediction.row.label].append(prediction)
+    found = {}
+    for label, own in sorted(groups.items()):
+        answers = Counter(p.predicted for p in own if p.predicted)
+        sure = sum(max(p.probabilities.values(), default=0) >= SURE for p in own)
+        found[label] = OtherLabel(len(own), answers.total(), sure, max(answers, key=answers.__getitem__, default=None))
     return found

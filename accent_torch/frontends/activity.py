@@ -1,16 +1,12 @@
 """The one step that decides, for every sound recipe, whether a recording has speech and where."""
 
-from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from accent_torch.errors import ItemError
 from accent_torch.networks.speech_detector import BLOCK_CHUNKS, CHUNK_SECONDS, speech_detector
 from accent_torch.ops.precision import full_precision
 from accent_torch.ragged import Ragged
@@ -21,23 +17,19 @@ _LEAST_PROBABILITY, _MARGIN_CHUNKS = 0.3, 5
 # Speech in noise or a hall is seldom sure, but is most of the sound. Speech between long noises is the other way round.
 _LEAST_SHARE, _SURE, _SURE_CHUNKS = 0.35, 0.9, 30
 Activity = Float[Tensor, "2 chunk"]  # the probability of speech, and the power
+Totals = Float[Tensor, "piece 3"]
 
 
-class Heard(NamedTuple):
-    """What the pieces of a recording have shown so far."""
+def speech_totals(activity: Float[Tensor, "piece 2 chunk"]) -> Totals:
+    """The energy of the speech, that of all sound, and the highest mean probability over about a second."""
+    probability, power = activity.double().unbind(1)
+    surest = F.pad(probability, (_SURE_CHUNKS, 0)).unfold(1, _SURE_CHUNKS, 1).mean(2).amax(1)
+    return torch.stack([(probability * power).sum(1), power.sum(1), surest], 1)
 
-    speech_energy: float = 0.0
-    energy: float = 0.0
-    surest: float = 0.0  # the highest mean probability over about a second
 
-    def and_then(self, pieces: Sequence[Activity]) -> "Heard":
-        probability, power = np.hstack([piece.numpy() for piece in pieces]).astype(float)
-        surest = np.convolve(probability, np.ones(_SURE_CHUNKS)).max() / _SURE_CHUNKS
-        return Heard(self.speech_energy + probability @ power, self.energy + power.sum(), max(self.surest, surest))
-
-    def require_speech(self) -> None:
-        if self.surest < _SURE and self.speech_energy <= _LEAST_SHARE * self.energy:
-            raise ItemError("no speech", "it sounds like noise, music or a tone")
+def has_speech(totals: Float[Tensor, "*recording piece 3"]) -> Bool[Tensor, "*recording"]:
+    speech, sound, surest = totals.unbind(-1)
+    return (surest.amax(-1) >= _SURE) | (speech.sum(-1) > _LEAST_SHARE * sound.sum(-1))
 
 
 @full_precision()
@@ -58,6 +50,6 @@ def detect(signals: Ragged, sample_rate: int) -> list[Activity]:
 
 def near_speech(probabilities: Float[Tensor, "item chunk"], frames: int) -> Bool[Tensor, "item frame"]:
     """Which of the first 40 ms frames lie in speech, or within 0.16 s of it."""
-    near = F.max_pool1d(probabilities[:, None], 2 * _MARGIN_CHUNKS + 1, 1, _MARGIN_CHUNKS)[:, 0] > _LEAST_PROBABILITY
+    near = F.pad(probabilities > _LEAST_PROBABILITY, (_MARGIN_CHUNKS,) * 2).unfold(1, 2 * _MARGIN_CHUNKS + 1, 1).any(2)
     centres = (torch.arange(frames, device=near.device) + 0.5) * (FRAME_SECONDS / CHUNK_SECONDS)
     return near[:, centres.long().clamp(max=near.shape[1] - 1)]

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError, ItemError
-from accent_torch.frontends.activity import FRAME_SECONDS, Activity, Heard, detect, near_speech
+from accent_torch.frontends.activity import FRAME_SECONDS, Activity, Totals, detect, near_speech
 from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.media.batches import MediaBatch
 from accent_torch.media.waveforms import Window, WindowReader
@@ -30,9 +30,7 @@ from accent_torch.store.shards import Arrays
 from accent_torch.transfer import upload
 
 _LAYER_COLUMN = re.compile(r"(frames|segments|stretches):([1-9]\d*)(%?)")
-_GRAIN = (
-    RATE // 4
-)  # windows are filled up to a multiple of this, so that few lengths need a Fourier transform of their own
+GRAIN = RATE // 4  # windows are filled up to a multiple of this, so that few lengths need a transform of their own
 # A group of windows may hold as much padding as takes about as long as starting another group.
 _CPU_PADDING, _GPU_PADDING = RATE // 2, 160 * RATE
 FRAME = round(FRAME_SECONDS * RATE)
@@ -111,7 +109,7 @@ class SpeechEncoder(SoundFrontEnd):
                 raise InputError(f"SpeechEncoder cannot give the head what it needs: {name}.")
         return sorted(found)
 
-    def _layers(self, columns: Collection[str]) -> dict[str, int]:
+    def layers(self, columns: Collection[str]) -> dict[str, int]:
         count, matches = layer_count(self._settings), filter(None, map(_LAYER_COLUMN.fullmatch, columns))
         layers = {m[0]: max(1, round(int(m[2]) * count / 100)) if m[3] else int(m[2]) for m in matches}
         if max(layers.values(), default=0) > count:
@@ -122,15 +120,21 @@ class SpeechEncoder(SoundFrontEnd):
         return safetensors.torch.load(_bytes(self.kept_weights)) if len(self.kept_weights) else self._files.tensors()
 
     def keep_for(self, columns: Collection[str]) -> None:
-        tensors = up_to(max(self._layers(columns).values(), default=1), self._tensors())
+        tensors = up_to(max(self.layers(columns).values(), default=1), self._tensors())
         # Whisper was trained in half precision, so its files are twice as large as they need be.
         tensors = {name: t.half() if t.half().to(t.dtype).equal(t) else t.contiguous() for name, t in tensors.items()}
         files = json.dumps(self._settings).encode(), safetensors.torch.save(tensors)
         self.kept_settings, self.kept_weights = (torch.frombuffer(bytearray(file), dtype=torch.uint8) for file in files)
 
-    def _network(self, depth: int) -> Network:
-        if (kind := (depth, self.device, self.dtype)) not in self._built:
-            self._built.clear()  # its changed copies share it
+    @property
+    def family(self) -> str:
+        return str(self._settings["config"]["model_type"])
+
+    def network(self, depth: int, dtype: torch.dtype | None = None) -> Network:
+        """The latest two stay built, for this front end and for its changed copies."""
+        if (kind := (depth, self.device, dtype or self.dtype)) not in self._built:
+            for earlier in list(self._built)[:-1]:
+                del self._built[earlier]
             self._built[kind] = build_network(self._settings, self._tensors(), *kind)
         return self._built[kind]
 
@@ -141,7 +145,7 @@ class SpeechEncoder(SoundFrontEnd):
     def forward(
         self, batch: MediaBatch, states: Sequence[Any], columns: Collection[str]
     ) -> tuple[Batch, Sequence[Any]]:
-        layers, (signals, speeds, delays) = self._layers(columns), self.signals(batch, timed=self.segments)
+        layers, (signals, speeds, delays) = self.layers(columns), self.signals(batch, timed=self.segments)
         kept = [np.arange(-(-size // FRAME)) for size in signals.sizes]
         if not self.segments:
             states = self.heard(batch, activity := detect(signals, RATE), states)
@@ -164,11 +168,12 @@ class SpeechEncoder(SoundFrontEnd):
 
     def _encode(self, signals: Ragged, spans: Sequence[dict[str, _Spans]], layers: dict[str, int]) -> dict[str, Tensor]:
         """The means of all windows in order, on the host."""
-        sizes = [-(-size // _GRAIN) * _GRAIN for size in signals.sizes]
-        network = self._network(max(layers.values(), default=1))
+        sizes = [-(-size // GRAIN) * GRAIN for size in signals.sizes]
+        network = self.network(max(layers.values(), default=1))
 
         def inputs(alike: list[int]) -> Tensor:
-            return network.inputs(self._in_band(signals.rows(upload(alike, self.device), sizes[alike[0]])))
+            heard = band_limited(signals.rows(upload(alike, self.device), sizes[alike[0]]), self.high_hz)
+            return network.inputs(levelled(heard, heard.std(1, keepdim=True)))
 
         def encode(group: list[int]) -> dict[str, Tensor]:
             by_size = [inputs(list(alike)) for _, alike in groupby(group, sizes.__getitem__)]
@@ -222,17 +227,21 @@ class SpeechEncoder(SoundFrontEnd):
                 means[name] = span_means(rows, places[0], places[1], total).half()
         return means
 
-    def _in_band(self, waveforms: Float[Tensor, "window sample"]) -> Float[Tensor, "window sample"]:
-        """Faded out over the 200 Hz below `high_hz`, and brought to one level."""
-        hertz = torch.fft.rfftfreq(waveforms.shape[1], 1 / RATE, device=self.device)
-        gain = ((self.high_hz - hertz) / 200).clamp(0, 1) * (hertz > 20)
-        filtered = torch.fft.irfft(torch.fft.rfft(waveforms) * gain, waveforms.shape[1])
-        return 0.05 * filtered / filtered.std(1, keepdim=True).clamp(min=1e-6)
-
-    def check(self, features: Arrays, state: Heard | None) -> None:
+    def check(self, features: Arrays, state: list[Totals] | None) -> None:
         super().check(features, state)
         if any(np.isnan(rows).any() for rows in features.values()):
             raise ItemError("encoder overflowed", "give --trainer.precision 32")
+
+
+def band_limited(waveforms: Float[Tensor, "window sample"], high_hz: float) -> Float[Tensor, "window sample"]:
+    """Faded out over the 200 Hz below `high_hz`."""
+    spectra = torch.fft.rfft(waveforms)
+    hertz = torch.arange(spectra.shape[1], device=waveforms.device) * RATE / waveforms.shape[1]
+    return torch.fft.irfft(spectra * (((high_hz - hertz) / 200).clamp(0, 1) * (hertz > 20)), waveforms.shape[1])
+
+
+def levelled(waveforms: Float[Tensor, "window sample"], levels: Float[Tensor, "window 1"]) -> Tensor:
+    return 0.05 * waveforms / levels.clamp(min=1e-6)
 
 
 def _without_pauses(signals: Ragged, activity: Sequence[Activity]) -> tuple[Ragged, list[np.ndarray]]:

@@ -3,13 +3,16 @@
 from abc import ABC
 from collections.abc import Collection, Sequence
 from copy import copy as shallow_copy
+from itertools import islice
 from typing import Any, Self
+
+import torch
 
 from accent_torch.data.given_phones import chosen_part
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError, ItemError
 from accent_torch.formats.alignments import has_one_choice
-from accent_torch.frontends.activity import Activity, Heard
+from accent_torch.frontends.activity import Activity, Totals, has_speech, speech_totals
 from accent_torch.frontends.augmentation import Changed, Copy
 from accent_torch.frontends.base import FrontEnd
 from accent_torch.media.batches import MediaBatch
@@ -43,20 +46,19 @@ class SoundFrontEnd(FrontEnd, ABC):
             return self.copy(batch["samples"], [piece.samples for piece in batch.pieces], self.sample_rate, timed)
         return Changed(batch["samples"], [1.0] * len(batch.pieces), [0.0] * len(batch.pieces))
 
-    def heard(self, batch: MediaBatch, activity: Sequence[Activity], states: Sequence[Any]) -> list[Heard | None]:
+    def heard(self, batch: MediaBatch, activity: Sequence[Activity], states: Sequence[Any]) -> list[list[Totals]]:
         """The states that `check` takes. Where the phones are known, they say that there is speech."""
-        pieces = iter(activity)
+        totals = (speech_totals(own[None]) for own in activity)
         found = [
-            (state or Heard()).and_then([next(pieces) for _ in own])
-            for own, state in zip(batch.recordings, states, strict=True)
+            [*(state or ()), *islice(totals, len(own))] for own, state in zip(batch.recordings, states, strict=True)
         ]
         return [
-            None if self.phones_needed and row.has_phones else own for row, own in zip(batch.rows, found, strict=True)
+            [] if self.phones_needed and row.has_phones else own for row, own in zip(batch.rows, found, strict=True)
         ]
 
-    def check(self, features: Arrays, state: Heard | None) -> None:
-        if state:
-            state.require_speech()
+    def check(self, features: Arrays, state: list[Totals] | None) -> None:
+        if state and not has_speech(torch.cat(state)):
+            raise ItemError("no speech", "it sounds like noise, music or a tone")
 
     def inputs(self, row: Row, digests: Digests) -> object:
         if not row.alignment:

@@ -232,17 +232,18 @@ class PooledLDA(LayerLDA):
         return batch["stretch"].with_values(batch["stretch"].values.diff()[:, 0]).sum()
 
     def _cells(self, batch: Batch, column: str) -> Cells:
-        sums = batch[column].with_values(batch[column].values * batch["stretch"].values.diff()).sum()
-        items = torch.arange(len(sums), device=self.device)
-        return Cells((sums / self.amounts(batch)[:, None]).float(), items, 0 * items, self._here.new_ones(len(items)))
+        items = torch.arange(len(batch[column]), device=self.device)
+        return Cells(self.embedding(batch, column), items, 0 * items, self._here.new_ones(len(items)))
 
     @full_precision()
     def fit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> dict[str, Any]:
         self.borrowed = self._here.new_zeros(())
         return self._choose(batches, targets, seed)
 
-    def embedding(self, batch: Batch) -> Float[Tensor, "item dim"]:
-        return self._cells(batch, self.columns[0]).rows
+    def embedding(self, batch: Batch, column: str = "") -> Float[Tensor, "item dim"]:
+        means = batch[column or self.columns[0]]
+        sums = means.with_values(means.values * batch["stretch"].values.diff()).sum()
+        return (sums / self.amounts(batch)[:, None].clamp(min=1e-9)).float()
 
     @full_precision()
     def forward(self, batch: Batch) -> Float[Tensor, "item class"]:

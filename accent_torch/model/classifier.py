@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from jaxtyping import Bool, Float
@@ -23,7 +23,9 @@ from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.heads import Head, Targets
 from accent_torch.model.base import Model, Outcome
 from accent_torch.model.out_of_fold import OTHER_TEXT, PART, WHOLE, HeldBack, measure_novelty
+from accent_torch.model.waveforms import WaveformClassifier, takes_waveforms
 from accent_torch.ops.memory import within_memory
+from accent_torch.ops.precision import named_dtype
 from accent_torch.ragged import Batch, Ragged
 from accent_torch.store.features import Batches
 from accent_torch.store.shards import digest_of
@@ -62,6 +64,7 @@ class Classifier(Model):
         self.frontend, self.head, self.aligner = frontend, head, aligner or Aligner()
         self.augmentation, self.calibration, self.distance = augmentation or Augmentation(), Calibration(), Distance()
         self.usual, self.on_other_text = Trend(), Trend()  # the novelty of held-back speakers
+        self._module: tuple[WaveformClassifier, ...] = ()  # in a tuple, it stays out of the state dict
         self.out_of_fold: dict[int, Tensor] = {}  # training rows' log probabilities from heads solved without them
 
     @property
@@ -71,6 +74,26 @@ class Classifier(Model):
     @property
     def reads_phones(self) -> bool:
         return bool(self.frontend.phones_needed) or self.head.finds_phones
+
+    @property
+    def least_amount(self) -> float:
+        """Of speech, to get an answer."""
+        return min(float(self.shortest.sum()) / 2, self.head.least_amount)
+
+    def as_module(self, precision: str | int = 32) -> WaveformClassifier:
+        """A module from 16 kHz waveforms to log probabilities on the model's device, for `torch.export`."""
+        return WaveformClassifier(self, named_dtype(precision) or torch.float32)
+
+    def warm(self) -> Self:
+        """Build what `forward` needs, which cannot be done while it is being traced."""
+        self._module = (self.as_module(),) if takes_waveforms(self) else ()
+        return self
+
+    def forward(self, waveforms: Float[Tensor, "*item sample"]) -> Float[Tensor, "*item class"]:
+        """As the module that `as_module` gives."""
+        if not (self._module and self._module[0].detector.spectrum.weight.device == self.head.device):
+            self._module = (self.as_module(),)
+        return self._module[0](waveforms)
 
     def extract(self, workspace: Workspace, rows: Sequence[Row], training: Iterable[int] | None = None) -> Extracted:
         needed = self.frontend.phones_needed
@@ -232,7 +255,7 @@ class Classifier(Model):
         weighted = found.scores[order].double() * (1 if self.head.summed else shares), found.departures[order] * shares
         totals = Ragged.of(torch.cat([shares, *weighted], 1), sizes).sum().to(self.head.device, non_blocking=True)
         amounts, scores, departures = totals.split([1, weighted[0].shape[1], weighted[1].shape[1]], 1)
-        divisor, least = amounts.clamp(min=1e-9), min(float(self.shortest.sum()) / 2, self.head.least_amount)
+        divisor, least = amounts.clamp(min=1e-9), self.least_amount
         rows = self.log_probabilities(
             scores if self.head.summed else scores / divisor, amounts[:, 0], departures / divisor
         )

@@ -15,6 +15,7 @@ class Prediction(NamedTuple):
     probabilities: dict[str, float]  # empty if the row failed
     failure: Failure | None = None
     note: str = ""  # what was lost or left out on the way to its probabilities
+    recordings: int = 0  # those that it joins, if it is a speaker's
 
     @property
     def id(self) -> str:
@@ -40,14 +41,18 @@ class Prediction(NamedTuple):
 def write_predictions(path: Path, predictions: Sequence[Prediction], classes: Sequence[str]) -> None:
     header = ["id", "path", "status", "predicted", *(f"p_{label}" for label in classes)]
     header += ["note"] * any(p.note for p in predictions)
-    rows = (
-        [p.id, p.path, p.status, p.predicted, *map(p.probabilities.get, classes), p.note][: len(header)]
-        for p in predictions
-    )
+    if joined := any(p.recordings for p in predictions):
+        header[1:2] = "speaker", "recordings"
+
+    def cells(p: Prediction) -> list[object]:
+        source = [p.row.speaker, p.recordings] if joined else [p.path]
+        return [p.id, *source, p.status, p.predicted, *map(p.probabilities.get, classes), p.note][: len(header)]
+
+    rows = map(cells, predictions)
     write_csv(path, header, rows)
 
 
-def summarise(verb: str, outcomes: Iterable[tuple[Row, object]]) -> str:
+def summarise(verb: str, outcomes: Iterable[tuple[Row, object]], noun: str = "recordings") -> str:
     """Count the rows, and the failures by reason, with the first of each as an example."""
     counts: Counter[str] = Counter()
     examples: dict[str, str] = {}
@@ -57,7 +62,7 @@ def summarise(verb: str, outcomes: Iterable[tuple[Row, object]]) -> str:
         if isinstance(outcome, Failure):
             counts[outcome.reason] += 1
             examples.setdefault(outcome.reason, ": ".join(filter(None, [row.place, outcome.detail])))
-    lines = [f"{verb} {total - counts.total()} of {total} recordings; {counts.total()} failed."]
+    lines = [f"{verb} {total - counts.total()} of {total} {noun}; {counts.total()} failed."]
     lines += [
         f"  {count} x {reason} ({'first: ' * (count > 1)}{examples[reason]})" for reason, count in counts.most_common()
     ]

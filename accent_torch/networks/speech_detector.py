@@ -41,7 +41,7 @@ class SpeechDetector(nn.Module):
     def forward(self, waveforms: Float[Tensor, "item sample"]) -> Float[Tensor, "item 2 chunk"]:
         """The probability of speech and the power in each 32 ms, for whole blocks. Zeros at the end change nothing."""
         (items, samples), hop, context = waveforms.shape, self.hop, self.hop // 8
-        blocks = samples // (hop * BLOCK_CHUNKS) + 1
+        blocks = samples // (hop * BLOCK_CHUNKS) + 1 + torch.compiler.is_compiling()  # a trace would fix a size of 1
         chunks = F.pad(waveforms, (context, blocks * BLOCK_CHUNKS * hop - samples)).unfold(1, hop + context, hop)
         spectra = self.spectrum(F.pad(chunks, (0, context), "reflect").unfold(2, hop // 2, hop // 4)).square()
         spectra = spectra[..., :_BINS] + spectra[..., _BINS:]
@@ -53,7 +53,9 @@ class SpeechDetector(nn.Module):
             states = layer(states).relu()
         states = F.pad(states.view(items, -1, 128), (0, 0, _LEAD_CHUNKS, 0))
         states = states.unfold(1, _LEAD_CHUNKS + BLOCK_CHUNKS, BLOCK_CHUNKS).flatten(0, 1).mT.contiguous()
-        logits = self.final_conv(self.lstm(states)[0][:, _LEAD_CHUNKS:].relu().mT)
+        start = states.new_zeros(1, states.shape[0], 128)  # the module's own call upsets torch.export
+        states = torch.lstm(states, (start, start), self.lstm.all_weights[0], True, 1, 0.0, False, False, True)[0]
+        logits = self.final_conv(states[:, _LEAD_CHUNKS:].relu().mT)
         return torch.stack([logits.sigmoid().reshape(items, -1), power], 1)
 
 

@@ -16,6 +16,7 @@ from torchaudio.functional import melscale_fbanks
 from accent_torch.ops.products import attention, linear
 from accent_torch.transfer import upload
 
+STEP = 160  # samples
 _ENGLISH_TOKENS = 51_864
 _WINDOW_SAMPLES = 30 * 16_000
 Memory = dict[str, list[Float[Tensor, "item head step dim"]]]  # the keys and values that each attention layer has seen
@@ -45,11 +46,15 @@ class WhisperEncoder:
         self.filters, self.window = upload(filters.T, device), torch.hann_window(400, device=device)
         self.bytes_per_second = 50 * (24 * config["d_model"] + 2 * dtype.itemsize * config["encoder_ffn_dim"]) + 400_000
 
-    def inputs(self, waveforms: Float[Tensor, "item sample"]) -> Float[Tensor, "item step band"]:
-        """Log mel spectra of up to 30 s at 16 kHz."""
-        spectra = torch.stft(waveforms, 400, 160, window=self.window, return_complex=True)[..., :-1]
-        mels = (self.filters @ (spectra.real.square() + spectra.imag.square())).clamp(min=1e-10).log10()
-        return (mels.maximum(mels.amax((1, 2), keepdim=True) - 8) / 4 + 1).mT
+    def inputs(
+        self, waveforms: Float[Tensor, "item sample"], present: Bool[Tensor, "item step"] | None = None
+    ) -> Float[Tensor, "item step band"]:
+        """Log mel spectra of up to 30 s at 16 kHz. Steps that are not `present` are zeros."""
+        spectra = torch.stft(waveforms, 400, STEP, window=self.window, return_complex=True)[..., :-1]
+        mels = self.filters @ (spectra.real.square() + spectra.imag.square())
+        mels = (mels if present is None else mels * present[:, None]).clamp(min=1e-10).log10()
+        mels = (mels.maximum(mels.amax((1, 2), keepdim=True) - 8) / 4 + 1).mT
+        return mels if present is None else mels * present[..., None]
 
     def frame_count(self, steps: int) -> int:
         return (steps + 1) // 2

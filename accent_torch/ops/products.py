@@ -17,7 +17,7 @@ def linear(
     rows: Float[Tensor, "... dim"], weight: Float[Tensor, "out dim"], bias: Float[Tensor, " out"] | None = None
 ) -> Float[Tensor, "... out"]:
     """As `F.linear`. On a CPU, a convolution goes to oneDNN, which is up to twice as fast as MKL."""
-    if not rows.is_cpu or rows.dtype != torch.float32 or rows.numel() < 1 << 15:
+    if torch.compiler.is_compiling() or not rows.is_cpu or rows.dtype != torch.float32 or rows.numel() < 1 << 15:
         return F.linear(rows, weight, bias)
     picture = rows.reshape(1, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
     return pointwise(picture, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*rows.shape[:-1], -1)
@@ -31,7 +31,8 @@ def attention(
     causal: bool = False,
 ) -> Float[Tensor, "item head query dim"]:
     """As `F.scaled_dot_product_attention`, which on a CPU takes twice as long in bfloat16 as plain products do."""
-    if not queries.is_cpu or queries.dtype != torch.bfloat16 or causal or queries.shape[2] == 1:
+    plain = queries.is_cpu and queries.dtype == torch.bfloat16 and not (causal or torch.compiler.is_compiling())
+    if not plain or queries.shape[2] == 1:
         return F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal)
     mixed, heads = [], max(1, (1 << 21) // (len(keys) * queries.shape[2] * keys.shape[2]))  # as stay in the cache
     for query, key, value in zip(*(part.split(heads, 1) for part in (queries, keys, values)), strict=True):

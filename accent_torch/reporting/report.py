@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,7 +17,7 @@ from rich.text import Text
 
 from accent_torch.data.manifest import Row
 from accent_torch.evaluation.intervals import speaker_of
-from accent_torch.evaluation.metrics import HEADLINE, Scores, measure, missing_classes, score
+from accent_torch.evaluation.metrics import HEADLINE, SURE, Scores, measure, missing_classes, other_labels, score
 from accent_torch.evaluation.shortcuts import Check
 from accent_torch.evaluation.study import Findings
 from accent_torch.formats.files import as_json, write_file
@@ -54,7 +55,12 @@ class Report:
 
     @cached_property
     def _scores(self) -> Scores:
-        return score(self.predictions, self.classes)
+        return score(self._known, self.classes)
+
+    @cached_property
+    def _known(self) -> list[Prediction]:
+        """Those with a label that the model has."""
+        return [prediction for prediction in self.predictions if prediction.row.label in self.classes]
 
     @cached_property
     def _comparison(self) -> analysis.Comparison:
@@ -67,13 +73,21 @@ class Report:
         if self.answers:
             metrics["listening"] = {judge.name: judge.uar.value for judge in self._comparison.judges}
             metrics["simulated_listeners"] = len({answer.listener for answer in self.answers if answer.simulated})
-        missing = missing_classes(self.predictions, self.classes)
+        missing = missing_classes(self._known, self.classes) if self._known else []
+        if others := other_labels(self.predictions, self.classes):
+            count, sure = (sum(getattr(own, name) for own in others.values()) for name in ("recordings", "sure"))
+            metrics["sure_about_other_labels"] = sure / count
+            listed = ", ".join(islice(others, 10)) + ", ..." * (len(others) > 10)
+            missing.append(
+                f"{count} recordings are in no score, since the model lacks their labels ({listed}). "
+                f"It gave {sure} of them ({percent(sure / count)}) a probability of {SURE} or more."
+            )
         return metrics | {"warnings": [*missing, *self.warnings, *(s.warning for s in self.check.shortcuts if s.near)]}
 
     def write(self, folder: Path) -> None:
         write_predictions(folder / "predictions.csv", self.predictions, self.classes)
         write_file(folder / "metrics.json", as_json(self.metrics))
-        scored = [prediction for prediction in self.predictions if not prediction.failure]
+        scored = [prediction for prediction in self._known if not prediction.failure]
         top: list[Block] = [*map(Notice, self.metrics["warnings"])]
         lost = sum(bool(p.failure) for p in self.unscored)
         top.append(
@@ -84,6 +98,11 @@ class Report:
         )
         top += [scores.headline(self._scores), *scores.shortcuts_in_brief(self.check)] if scored else []
         sections = self._results(scored) if scored else []
+        if others := other_labels(self.predictions, self.classes):
+            header = ["label", "recordings", "answered", f"with p of {SURE} or more", "most often taken for"]
+            table = [[label, *own] for label, own in others.items()]
+            caption = "Every answer is wrong here, so a good model is seldom sure."
+            sections.append(Section("Labels that the model lacks", [Table("other-labels", caption, header, table)]))
         sections += [scores.corpus(self.rows, [*self.predictions, *self.unscored], self.classes), self._reproduction()]
         write_page(folder / PAGE, f"accent-torch report on {self.settings['manifest'].name}", top, sections)
 
@@ -93,7 +112,7 @@ class Report:
         sections = [scores.by_class(scored, self._scores, curve[0].recall if curve else None)]
         sections.append(scores.shortcuts(self.check, self._scores))
         if streams:
-            sections.append(scores.by_stream(streams, self.predictions, classes))
+            sections.append(scores.by_stream(streams, self._known, classes))
         elif (head := self.model.streams[0].head).paper == "visual":
             if systems:
                 sections += papers.visual_paper(systems, classes)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from accent_torch.alignment.outputs import aligned_tiers
+from accent_torch.alignment.steps import with_phones
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
 from accent_torch.evaluation.segments import segment_batches
@@ -29,6 +30,8 @@ _PREFIXES = 8
 _MAX_POINTS = 600
 _SHOWN_SECONDS = 120  # bounds the page's sound and transcript; its tables and the TextGrid cover everything
 _RATE = 16_000
+_ALIGNED = "The phones are the alignment's: an automatic one gives the dictionary's, and not what was really said."
+_FOUND = "The phones are those that the model heard, and some will be wrong. With --transcript it also shows the words."
 
 
 class Token(NamedTuple):
@@ -47,9 +50,9 @@ def explain_speech(classifier: Classifier, workspace: Workspace, one: Extracted)
     (row,), classes = one.rows, classifier.classes
     if not isinstance(head := classifier.head, SegmentHead):
         return _by_prefixes(classifier, workspace, row)
-    (batch,) = segment_batches(classifier, one)
-    own = head.segment_scores(batch)
-    running = classifier.log_probabilities(own.cumsum().values, own.steps() + 1).cpu().numpy()
+    (batch,) = segment_batches(head, one)
+    own, departures, batch = head.segment_scores(batch), classifier.evidence(batch).departures, head.segments(batch)
+    running = classifier.log_probabilities(own.cumsum().values, own.steps() + 1, departures).cpu().numpy()
     first, second = np.argsort(-running[-1], kind="stable")[:2]
     weights = (own.values[:, first] - own.values[:, second]).cpu().numpy()
     odds = float(running[-1, first] - running[-1, second])
@@ -71,10 +74,8 @@ def explain_speech(classifier: Classifier, workspace: Workspace, one: Extracted)
         )
     section.blocks += [
         f'Blue speaks for "{said}", and orange for the runner-up, "{other}". A weight is a share of the log odds '
-        f"between the two, which come to {odds:.2f} in all. The phones are the alignment's: an automatic one gives "
-        "the dictionary's, and not what was really said. Click on a word to hear it."
-        + f" The first {_SHOWN_SECONDS} s are shown."
-        * (len(shown) < len(words)),
+        f"between the two, which come to {odds:.2f} in all. {_FOUND if head.finds_phones else _ALIGNED} "
+        "Click to hear a part." + f" The first {_SHOWN_SECONDS} s are shown." * (len(shown) < len(words)),
         Part(
             "words.html",
             {"words": shown, "largest": largest, "start": row.start, "sound": data_url(sound, "audio/wav")},
@@ -126,6 +127,10 @@ def _running_figure(ends: Sequence[float], running: np.ndarray, classes: Sequenc
 
 def _words(classifier: Classifier, workspace: Workspace, row: Row) -> list[Interval]:
     """From the aligner, from a word tier beside the phones, or from TIMIT's .wrd file. There may be none."""
+    if row.transcript and not row.has_phones and classifier.aligner.fitted:
+        (row,) = with_phones(workspace, classifier.aligner, [row], required=False)
+    if not row.has_phones:
+        return []
     if row.aligned:
         return aligned_tiers(workspace.alignment(row), classifier.aligner.dictionary.words(row.transcript))["words"]
     path = row.locate(row.alignment)
