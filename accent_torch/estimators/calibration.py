@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accent_torch.estimators.fitted import Fitted
 
-_UNKNOWN_SHARE = 0.1  # of the recordings that a model is given
+_UNKNOWN_SHARE = 0.05  # of the recordings that a model is given
 
 
 def smoothed(labels: Int[Tensor, " item"], classes: int, count: float) -> Float[Tensor, "item class"]:

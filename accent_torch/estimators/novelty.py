@@ -3,7 +3,8 @@
 from typing import Self
 
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from accent_torch.estimators.fitted import Fitted
@@ -14,26 +15,29 @@ _SHRINKAGE = 0.01  # the directions in which the training recordings hardly vary
 
 
 class Distance(Fitted):
-    """The logarithm of the squared Mahalanobis distance from the mean."""
+    """Two measures: the log squared Mahalanobis distance from the mean, and the way gone towards the harsh rows."""
 
     mean: Tensor
     whitening: Tensor
+    towards_harsh: Tensor
 
     def __init__(self) -> None:
-        super().__init__("mean", "whitening")
+        super().__init__("mean", "whitening", "towards_harsh")
 
     @full_precision()
-    def fit(self, rows: Float[Tensor, "item dim"]) -> Self:
+    def fit(self, rows: Float[Tensor, "item dim"], harsh: Bool[Tensor, " item"]) -> Self:
         self.mean = rows.double().mean(0)
         centred, unit = rows.double() - self.mean, torch.eye(rows.shape[1], dtype=torch.float64, device=rows.device)
         covariance = shrink(centred.T @ centred / len(rows), _SHRINKAGE)
         factor = torch.linalg.cholesky(covariance + (1e-6 * covariance.diagonal().mean() + 1e-12) * unit)
         self.whitening = torch.linalg.solve_triangular(factor, unit, upper=False).float()
+        self.towards_harsh = F.normalize(self.whitening @ (harsh.double() @ centred).float(), dim=0)
         return self
 
     @full_precision()
-    def forward(self, rows: Float[Tensor, "item dim"]) -> Float[Tensor, " item"]:
-        return (((rows - self.mean).float() @ self.whitening.T).square().mean(1) + 1e-6).log()
+    def forward(self, rows: Float[Tensor, "item dim"]) -> Float[Tensor, "item 2"]:
+        white = (rows - self.mean).float() @ self.whitening.T
+        return torch.stack([(white.square().mean(1) + 1e-6).log(), white @ self.towards_harsh], 1)
 
 
 class Trend(Fitted):

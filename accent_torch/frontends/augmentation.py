@@ -140,7 +140,8 @@ class Copy:
     def __call__(self, signals: Ragged, on_host: Sequence[Samples], rate: int, timed: bool) -> Changed:
         """If the signals are `timed` by an alignment, they keep their speed and their ends."""
         draws, device = [self._draw(samples, rate, timed) for samples in on_host], signals.device
-        order, parts = sorted(range(len(draws)), key=lambda index: draws[index].length), {}
+        order = sorted(range(len(draws)), key=lambda index: draws[index].length)
+        parts: dict[int, Tensor] = {}
         count = 4 if device.type == "cpu" else 64  # of similar length, so that little is padding
         for group in (order[first : first + count] for first in range(0, len(order), count)):
             own = [draws[index] for index in group]

@@ -137,8 +137,8 @@ class FramePhoneLDA(LayerLDA, SegmentHead):
         sizes = sizes[items, groups]
         return Cells(sums[items, groups] / sizes[:, None], items, groups, sizes / (sizes + self.saturation))
 
-    def _moments(self, cells: Cells, targets: Targets, own: float) -> SharedMoments:
-        moments = super()._moments(cells, targets, own, weighted=True)
+    def _moments(self, cells: Cells, targets: Targets, own: float, weighted: bool = True) -> SharedMoments:
+        moments = super()._moments(cells, targets, own, weighted)
         places = cells.groups * targets.classes + targets.labels[cells.items]
         windows = moments.counts.new_zeros(moments.counts.shape).put_(places, targets.final[cells.items].float(), True)
         return moments._replace(counts=moments.counts * (windows >= self.min_segments))

@@ -34,8 +34,8 @@ from accent_torch.transfer import upload
 _HARSH_ROWS = 150
 _LEFT_OUT = Failure("not needed")
 _WEIGHTS = (0.35, 0.35, 0.15, 0.15)  # of each kind of case in the calibration
-# The measures of novelty are in standard deviations above those of another text in the same language.
-_OTHER_LANGUAGE, _LEAST_CASES = 3.1, 50
+_OTHER_LANGUAGE = 2.1  # standard deviations above the distance of another text in the same language
+_LEAST_CASES = 50  # to know that distance from
 _NOT_ITS_LANGUAGE = Failure(
     "other language", "it does not sound like the model's language, or is too distorted to tell"
 )
@@ -167,13 +167,12 @@ class Classifier(Model):
     @torch.no_grad()
     def calibrate(self, held: HeldBack, folds: Sequence[int]) -> None:
         """Fit the probabilities on these folds, each scored by the head as solved without it."""
-        embeddings, embedded = held.embeddings(self.head, held.familiar)
-        self.distance.fit(embeddings[embedded.final])
+        self.distance = (embedded := held.embedded(self.head, held.familiar)).distance()
         self.calibration, self.usual, self.on_other_text, self.out_of_fold = Calibration(), Trend(), Trend(), {}
-        cases = held.cases(folds, embeddings, embedded) if folds else None
+        cases = held.cases(folds, embedded) if folds else None
         self.head.forget()
         if not cases or not (whole := cases.kinds == WHOLE).any():
-            self.calibration.curve = embeddings.new_ones(3, dtype=torch.float64)
+            self.calibration.curve = embedded.vectors.new_ones(3, dtype=torch.float64)
             return
         rows, classes = held.corpus.rows, len(self.classes)
         labels = cases.rows.new_tensor([self.classes.index(rows[row].label) for row in cases.rows.tolist()])
@@ -191,7 +190,7 @@ class Classifier(Model):
         measured = cases.take(usual & ~cases.novelty.isnan().any(1))
         self.usual.fit(measured.novelty, measured.amounts)
         if self.head.knows_language and len(other.rows) >= _LEAST_CASES:
-            self.on_other_text.fit(other.novelty, other.amounts)
+            self.on_other_text.fit(other.novelty[:, :1], other.amounts)
         departures = self._departures(cases.novelty, cases.amounts).nan_to_num()
         self.calibration.fit(means[usual], cases.amounts[usual], truth[usual])
         self.calibration.refine(means, cases.amounts, departures, truth, count)
@@ -210,7 +209,7 @@ class Classifier(Model):
             novelty = measure_novelty(self.head, self.distance, batch)
             departures = self._departures(novelty, amounts)
             if self.on_other_text.fitted:
-                foreign = self.on_other_text(novelty, amounts).sum(1) > _OTHER_LANGUAGE * novelty.shape[1] ** 0.5
+                foreign = self.on_other_text(novelty[:, :1], amounts)[:, 0] > _OTHER_LANGUAGE
         return Evidence(scores, amounts, departures, foreign)
 
     def log_probabilities(

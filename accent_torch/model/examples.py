@@ -92,7 +92,8 @@ def _cut(batch: Batch, entries: Sequence[Sequence[Example]], device: torch.devic
         starts, stepwise = np.cumsum(rows.sizes) - rows.sizes, rows.sizes == steps
         firsts = [int(starts[at]) + e.first * stepwise for at, e in examples]
         sizes = [e.stop - e.first if stepwise else rows.sizes[at] for at, e in examples]
-        return Ragged.of(rows.values[ranges(*upload([firsts, sizes], device), sum(sizes)).values], sizes)
+        spans = upload([firsts, sizes], device)
+        return Ragged.of(rows.values[ranges(spans[0], spans[1], sum(sizes)).values], sizes)
 
     return {name: excerpts(rows) for name, rows in batch.items()}
 

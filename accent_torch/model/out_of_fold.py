@@ -36,8 +36,18 @@ class Cases(NamedTuple):
         return Cases(*(part[chosen] for part in self))
 
 
+class Embedded(NamedTuple):
+    vectors: Float[Tensor, "item dim"]
+    harsh: Bool[Tensor, " item"]
+    targets: Targets
+
+    def distance(self, without: int | None = None) -> Distance:
+        final = (self.targets if without is None else self.targets.without(without)).final
+        return Distance().fit(self.vectors[final], self.harsh[final])
+
+
 def measure_novelty(head: Head, distance: Distance, batch: Batch) -> Float[Tensor, "item measure"]:
-    return torch.cat([distance(head.embedding(batch))[:, None], head.novelty(batch)], 1).double()
+    return torch.cat([distance(head.embedding(batch)), head.novelty(batch)], 1).double()
 
 
 class HeldBack:
@@ -66,12 +76,12 @@ class HeldBack:
     @cached_property
     def familiar(self) -> list[Example]:
         """What distances are measured from. Noise and halls must not pass for another language, so they are part."""
-        tolerant = self.corpus.harsh and self.head.knows_language
-        return self.training + (windows(self.corpus, self.head, HARSH) if tolerant else [])
+        return self.training + (windows(self.corpus, self.head, HARSH) if self.corpus.harsh else [])
 
-    def embeddings(self, head: Head, examples: Sequence[Example]) -> tuple[Float[Tensor, "item dim"], Targets]:
-        batches, targets = self.lesson(self._thinned(examples, _MOST_EMBEDDINGS))
-        return torch.cat([head.embedding(batch) for batch in batches]).nan_to_num(), targets
+    def embedded(self, head: Head, examples: Sequence[Example]) -> Embedded:
+        batches, targets = self.lesson(examples := self._thinned(examples, _MOST_EMBEDDINGS))
+        harsh = upload([example.copy == HARSH for example in examples], head.device)
+        return Embedded(torch.cat([head.embedding(batch) for batch in batches]).nan_to_num(), harsh, targets)
 
     def _rows(self, folds: Iterable[int]) -> set[int]:
         """By a hash of the id, so the streams of a fused model take the same. Classes take turns, so none is lost."""
@@ -113,14 +123,14 @@ class HeldBack:
         names = upload([(example.row, kind) for example, kind in examples], head.device, torch.long)
         return [Cases(*names.unbind(1), *map(torch.cat, zip(*found, strict=True)))] if found else []
 
-    def cases(self, folds: Sequence[int], embeddings: Tensor, embedded: Targets) -> Cases:
+    def cases(self, folds: Sequence[int], embedded: Embedded) -> Cases:
         """There must be a fold."""
         kinds, found, (batches, targets) = self._examples(self._rows(folds)), [], self.lesson(self.training)
         for fold in folds:
             own = {kind: [e for e in examples if self.fold_of[e.row] == fold] for kind, examples in kinds.items()}
             with torch.enable_grad():
                 scorer = self.head.without_fold(fold, batches, targets, self.seed)
-            found += self._score(self.head, scorer, Distance().fit(embeddings[embedded.without(fold).final]), own)
+            found += self._score(self.head, scorer, embedded.distance(without=fold), own)
         found += self._on_other_text(folds[: max(1, 2 * len(folds) // 5)]) if self.head.learns_text else []
         cases = Cases(*map(torch.cat, zip(*found, strict=True)))
         cases = cases.take((cases.amounts > 0) & (cases.scores.sum(1) + cases.novelty.sum(1)).isfinite())
@@ -140,12 +150,13 @@ class HeldBack:
         self.head.forget()
         with torch.enable_grad():
             (other := deepcopy(self.head)).refit(batches, targets, self.seed)
-        embeddings, embedded = self.embeddings(other, heard(self.familiar))
-        return self._score(other, other.evidence, Distance().fit(embeddings[embedded.final]), {OTHER_TEXT: unheard})
+        distance = self.embedded(other, heard(self.familiar)).distance()
+        return self._score(other, other.evidence, distance, {OTHER_TEXT: unheard})
 
     def _with_speakers(self, cases: Cases) -> Cases:
         """Add a case for each speaker of several recordings, as if they were one. The scores are sums."""
-        own, voices = cases.take(cases.kinds == WHOLE), {}
+        own = cases.take(cases.kinds == WHOLE)
+        voices: dict[tuple[str, str], int] = {}
         rows = (self.corpus.rows[row] for row in own.rows.tolist())
         groups = own.rows.new_tensor([voices.setdefault((row.speaker, row.label), len(voices)) for row in rows])
         counts, order = groups.bincount(), groups.argsort(stable=True)

@@ -54,7 +54,7 @@ class SpeechDetector(nn.Module):
         states = F.pad(states.view(items, -1, 128), (0, 0, _LEAD_CHUNKS, 0))
         states = states.unfold(1, _LEAD_CHUNKS + BLOCK_CHUNKS, BLOCK_CHUNKS).flatten(0, 1).mT.contiguous()
         start = states.new_zeros(1, states.shape[0], 128)  # the module's own call upsets torch.export
-        states = torch.lstm(states, (start, start), self.lstm.all_weights[0], True, 1, 0.0, False, False, True)[0]
+        states = torch.lstm(states, (start, start), [*self.lstm.all_weights[0]], True, 1, 0.0, False, False, True)[0]
         logits = self.final_conv(states[:, _LEAD_CHUNKS:].relu().mT)
         return torch.stack([logits.sigmoid().reshape(items, -1), power], 1)
 
