@@ -14,10 +14,16 @@ from support import evaluate, read_csv, records, run, write_audio, write_records
 
 import accent_torch
 from accent_torch.alignment import steps
+from accent_torch.alignment.aligner import MISMATCH, Aligner
 from accent_torch.alignment.outputs import textgrid_names
-from accent_torch.data.manifest import Row
+from accent_torch.alignment.second_opinion import confirmed
+from accent_torch.data.manifest import Row, read_manifest
+from accent_torch.errors import Failure
+from accent_torch.extraction.resources import Resources
+from accent_torch.extraction.workspace import Extracted, Workspace
 from accent_torch.formats.alignments import read_intervals
 from accent_torch.media.audio import read_audio
+from accent_torch.model.checkpoint import read_aligner
 from accent_torch.model.classifier import Classifier
 from accent_torch.phonetics.lexicon import Lexicon
 
@@ -86,6 +92,42 @@ def test_a_saved_aligner_with_a_span_an_unknown_word_and_a_wrong_transcript(writ
         assert run("align", out=tmp_path / folder, **options) == 1
         assert "edited since" in capsys.readouterr().err
         assert '"N"' in (tmp_path / folder / span["textgrid"]).read_text()
+
+
+def test_a_word_that_the_lexicon_lacks_gets_its_phones_and_is_listed(corpus, written, aligned, tmp_path):
+    row = read_csv(written["data_manifest"])[0]
+    words = row["transcript"].split()
+    row["transcript"] = " ".join([joined := words[0] + words[1], *words[2:]])
+    manifest = write_records(tmp_path / "m.csv", [row])
+    assert run("align", data_manifest=manifest, ckpt_path=aligned / "aligner.ckpt", out=tmp_path) == 0
+    (result,) = read_csv(tmp_path / "alignments.csv")
+    assert result["unknown_words"] == joined
+    found, truth = spoken(tmp_path / result["textgrid"]), spoken(records(corpus)[0]["alignment"])
+    assert [interval.label for interval in found] == [interval.label for interval in truth]
+
+
+def test_a_released_aligner_leaves_unknown_words_to_the_garbage_model():
+    aligner = read_aligner(Path(__file__).parent / "released/6a5ae0d/phonetic.ckpt")
+    assert aligner.dictionary.guesses("washwater")
+    assert aligner.pronunciations("washwater") == []
+
+
+def test_other_languages_are_named_and_a_strong_accent_is_transcribed(real_data, tmp_path):
+    foreign = read_manifest(real_data / "elsewhere/other-languages.csv")[-1]
+    rows = read_manifest(real_data / "elsewhere/known-accents.csv")
+    accented = next(row for row in rows if row.transcript == "THIS IS THE WAY OF LIFE")._replace(transcript="")
+    foreign, accented = steps.transcribe(Workspace(tmp_path), Aligner(), [foreign, accented])
+    assert str(foreign.failure) == 'other language: the recogniser takes it for "zh", not "en"'
+    assert (accented.failure, "this is" in accented.transcript.lower()) == (None, True)
+
+
+def test_the_recogniser_confirms_only_the_right_transcript(real_data, tmp_path):
+    right, other = read_manifest(real_data / "elsewhere/common-voice.csv")[:2]
+    refused = Extracted([right._replace(transcript=other.transcript), right], [Failure(MISMATCH)] * 2, None)
+    for recogniser, expected in ("openai/whisper-tiny", {1}), (str(tmp_path), set()):  # a folder with no model
+        assert (
+            confirmed(Workspace(tmp_path / "store", Resources(recogniser=recogniser)), Aligner(), refused) == expected
+        )
 
 
 def test_ids_stay_inside_the_folder_and_apart():

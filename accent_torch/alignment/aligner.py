@@ -1,7 +1,7 @@
 """Phones from transcripts: a phone HMM that is trained on the corpus itself."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from accent_torch.alignment.decoys import Decoys
 from accent_torch.errors import Failure, InputError
 from accent_torch.estimators import hmm
 from accent_torch.estimators.configurable import Configurable
@@ -19,14 +20,17 @@ from accent_torch.ops.cepstra import FRAMES_PER_SECOND
 from accent_torch.ops.memory import within_memory
 from accent_torch.ops.speech_frames import hmm_features
 from accent_torch.phonetics import phones
-from accent_torch.phonetics.lexicon import Lexicon
+from accent_torch.phonetics.lexicon import Lexicon, Pronunciation
 from accent_torch.phonetics.units import phone_families, phone_states, rough_means
 from accent_torch.ragged import Batch, Ragged
 from accent_torch.store.shards import Arrays
 from accent_torch.transfer import upload
 
 COLUMNS = ("phone", "time", "word", "opens_word", "quality")
-MIN_QUALITY = 0.45
+MISMATCH = "transcript does not match"
+_GOOD_QUALITY = 0.45  # enough to train on, and for a recording that is too long for decoys
+_MIN_QUALITY, _MIN_TRUSTED_QUALITY = 0.3, 0.1
+_DECOY_FRAMES = 45 * FRAMES_PER_SECOND  # their cost grows with the square of the length
 MIN_TRAINING_SECONDS = 60
 _FLAT_START_FRAMES = 8 * 60 * FRAMES_PER_SECOND
 _FRAMES_PER_COMPONENT = 40_000
@@ -47,9 +51,10 @@ class Aligner(Configurable):
             boundaries cannot reveal a recording's bandwidth to a classifier.
     """
 
-    revision = 2
+    revision = 3
     inventory: Tensor  # the sorted codes of the phones
     entries: Tensor  # the user's lexicon, as UTF-8
+    fitted_by: Tensor  # its revision, from 3 on
 
     def __init__(
         self,
@@ -60,7 +65,7 @@ class Aligner(Configurable):
         minutes: float = 20.0,
         wideband: bool = False,
     ) -> None:
-        super().__init__("inventory", "entries")
+        super().__init__("inventory", "entries", "fitted_by")
         if minutes < 1:
             raise InputError("The aligner needs at least one minute to train on.")
         self.lexicon, self.language, self.minutes, self.wideband = lexicon, language, minutes, wideband
@@ -82,11 +87,26 @@ class Aligner(Configurable):
     def fitted(self) -> bool:
         return bool(len(self.inventory))
 
-    def _utterances(self, cepstra: Ragged, transcripts: Sequence[Sequence[str]]) -> list[hmm.Utterance]:
+    @property
+    def _current(self) -> bool:
+        """An older one guesses no words and accepts any good quality, so that it gives the answers that it gave."""
+        return bool(len(self.fitted_by))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+        state_dict.setdefault(prefix + "fitted_by", torch.empty(0))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def pronunciations(self, word: str) -> list[Pronunciation]:
+        """The lexicon's, or else guesses. A word with neither is left to the garbage model."""
+        return self.dictionary.pronunciations(word) or (self.dictionary.guesses(word) if self._current else [])
+
+    def _utterances(
+        self, cepstra: Ragged, transcripts: Sequence[Sequence[str]], symbols: Sequence[str]
+    ) -> list[hmm.Utterance]:
         features, quiet = hmm_features(cepstra)
-        unit = {phones.decode(code): number for number, code in enumerate(self.inventory.tolist())}
+        unit = {symbol: number for number, symbol in enumerate(symbols)}
         spelt = {
-            word: [[unit[symbol] for symbol in variant] for variant in self.dictionary.pronunciations(word)]
+            word: [[unit[symbol] for symbol in variant] for variant in self.pronunciations(word)]
             for word in {word for words in transcripts for word in words}
         }
         parts = zip(features.unbind(), features.with_values(quiet).unbind(), transcripts, strict=True)
@@ -103,14 +123,14 @@ class Aligner(Configurable):
         if not self.dictionary.symbols or len(set(map(phones.phone_set, symbols))) > 1:
             return
         self.inventory = torch.tensor([phones.encode(symbol) for symbol in symbols], device=self.device)
+        self.fitted_by = torch.full((1,), self.revision, device=self.device)
         families, limit = phone_families(symbols, self.device), round(self.minutes * 60 * FRAMES_PER_SECOND)
         cepstra, has_phones = batch["cepstra"], batch["phone"].sizes
         columns = phone_states(batch, self.inventory)
         labelled: list[tuple[Tensor, Tensor]] = []
         spoken: list[hmm.Utterance] = []
-        for utterance, states, known in zip(
-            self._utterances(cepstra, transcripts), cepstra.with_values(columns).unbind(), has_phones, strict=True
-        ):
+        utterances = self._utterances(cepstra, transcripts, symbols)
+        for utterance, states, known in zip(utterances, cepstra.with_values(columns).unbind(), has_phones, strict=True):
             if known:
                 labelled.append((utterance.frames[:limit], states[:limit]))
             elif any(utterance.words):
@@ -130,7 +150,9 @@ class Aligner(Configurable):
         if sum(len(utterance.frames) for utterance in spoken) >= 2 * _FRAMES_PER_COMPONENT:
             # More voices and more components. Recordings whose transcript does not fit are left out.
             paths = zip(spoken, self.hmm.align(spoken), strict=True)
-            found = [(u.frames, upload(p.columns, self.device)) for u, p in paths if self._quality(u, p) >= MIN_QUALITY]
+            found = [
+                (u.frames, upload(p.columns, self.device)) for u, p in paths if self._quality(u, p) >= _GOOD_QUALITY
+            ]
             if found:
                 estimate(labelled + found)
 
@@ -143,15 +165,45 @@ class Aligner(Configurable):
         own, garbage = path.shortfall[judged].sum(0).tolist()
         return len(found.unique()) / max(expected, 1) * max(0, 1 - own / garbage if garbage else 0)
 
-    def forward(self, cepstra: Ragged, transcripts: Sequence[Sequence[str]]) -> list[Arrays | Failure]:
-        """Segments with their phone, their times from the start of the frames, and the number of their word or -1."""
-        utterances = self._utterances(cepstra, transcripts)
+    def _judged(
+        self, utterances: Sequence[hmm.Utterance], paths: Sequence[hmm.Path], trusted: Sequence[bool], names: list[str]
+    ) -> list[float | Failure]:
+        """The quality of each transcript that matches. Where quality leaves that in doubt, decoys decide."""
+        results: list[float | Failure] = []
+        doubtful = {}
+        for index, (utterance, path, trust) in enumerate(zip(utterances, paths, trusted, strict=True)):
+            results.append(quality := self._quality(utterance, path))
+            short = len(utterance.frames) <= _DECOY_FRAMES
+            if trust:
+                if quality < _MIN_TRUSTED_QUALITY:
+                    results[-1] = Failure("words not found", "hardly any of those that the recogniser heard fit")
+            elif quality < (least := _MIN_QUALITY if short else _GOOD_QUALITY):
+                results[-1] = Failure(MISMATCH, f"quality {quality:.2f}, below {least}")
+            elif short and quality < (_beyond_chance(len(utterance.words)) if self._current else _GOOD_QUALITY):
+                doubtful[index] = Failure(MISMATCH, f"quality {quality:.2f}, and random words fit nearly as well")
+        if doubtful:
+            cases = {index: (utterances[index], paths[index]) for index in doubtful}
+            for index in _decoys(self.dictionary, tuple(names)).unbeaten(self.hmm, cases):
+                results[index] = doubtful[index]
+        return results
+
+    def forward(
+        self, cepstra: Ragged, transcripts: Sequence[Sequence[str]], trusted: Sequence[bool] = ()
+    ) -> list[Arrays | Failure]:
+        """Segments with their phone, their times from the start of the frames, and the number of their word or -1.
+
+        A `trusted` transcript is one that a recogniser heard. It is refused only if hardly any of it is found.
+        """
+        inventory = self.inventory.cpu().numpy()
+        names = list(map(phones.decode, inventory.tolist()))
+        paths = self.hmm.align(utterances := self._utterances(cepstra, transcripts, names))
         extra = [phones.encode(phones.PAUSE), phones.encode(phones.UNKNOWN)]
-        codes = np.concatenate([self.inventory.cpu().numpy().repeat(STATES), extra])
+        codes = np.concatenate([inventory.repeat(STATES), extra])
         results: list[Arrays | Failure] = []
-        for utterance, path in zip(utterances, self.hmm.align(utterances), strict=True):
-            if (quality := self._quality(utterance, path)) < MIN_QUALITY:
-                results.append(Failure("transcript does not match", f"quality {quality:.2f}, below {MIN_QUALITY}"))
+        qualities = self._judged(utterances, paths, trusted or [False] * len(paths), names)
+        for path, quality in zip(paths, qualities, strict=True):
+            if isinstance(quality, Failure):
+                results.append(quality)
                 continue
             columns, words, opens, opens_word = (column.numpy() for column in path[:4])
             # A pause or garbage that runs across windows, or across skipped words, is one segment.
@@ -164,6 +216,16 @@ class Aligner(Configurable):
             found = symbols, times, words[first], opens_word[first], np.array([quality])
             results.append(dict(zip(COLUMNS, found, strict=True)))
         return results
+
+
+def _beyond_chance(words: int) -> float:
+    """The quality that hardly any wrong transcript of so many words reaches."""
+    return float(np.clip(0.35 + 0.8 / words**0.5, 0.55, 0.7))
+
+
+@lru_cache(1)
+def _decoys(lexicon: Lexicon, symbols: tuple[str, ...]) -> Decoys:
+    return Decoys(([symbols.index(symbol) for symbol in word] for word in lexicon.examples()), len(symbols))
 
 
 def _first(utterances: Sequence[hmm.Utterance], total: int) -> Iterator[hmm.Utterance]:

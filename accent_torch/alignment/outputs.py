@@ -59,7 +59,7 @@ def write_alignments(folder: Path, aligned: Extracted, names: Sequence[str], lex
 
 
 def unknown_words(rows: Sequence[Row], aligner: Aligner) -> list[str]:
-    """The transcripts' words that have no pronunciation, commonest first."""
+    """The transcripts' words that the lexicon lacks, guessed or not, commonest first."""
     transcripts = Counter(row.transcript for row in rows if row.transcript and not row.alignment)
     if not (transcripts and aligner.fitted):
         return []

@@ -46,7 +46,7 @@ class Path(NamedTuple):
     shortfall: Float[Tensor, "frame 2"]  # how much worse than the best state the path's is, and the garbage model
 
 
-def _batches(utterances: Sequence[Utterance], cell_bytes: float) -> Iterator[list[int]]:
+def batches_that_fit(utterances: Sequence[Utterance], cell_bytes: float) -> Iterator[list[int]]:
     """Indices of utterances of similar length whose trellis fits in the budget, beside their frames."""
     batch: list[int] = []
     widest = 0
@@ -90,13 +90,16 @@ class UnitHMM(nn.Module):
         if self.emphasis is not None:
             self.mixtures.precision = self.mixtures.precision * self.emphasis
 
-    def emissions(self, utterances: Sequence[Utterance], scale: float) -> Ragged:
+    def emissions(self, utterances: Sequence[Utterance], scale: float, emphasised: bool = True) -> Ragged:
+        """Log likelihoods, less each frame's best. Emphasis finds boundaries better, and tells units apart worse."""
+        undo = None if emphasised or self.emphasis is None else self.emphasis.rsqrt()
         frames = Ragged.from_list([utterance.frames for utterance in utterances])
         quiet = torch.cat([utterance.quiet for utterance in utterances])
         result = frames.values.new_empty(len(quiet), self.pause + 2)
 
         def fill(part: Tensor, silent: Tensor, out: Tensor) -> None:
-            scores = self.mixtures(part).mul_(scale)
+            scores = self.mixtures(part) if undo is None else self.mixtures(part * undo, self.mixtures.means * undo)
+            scores.mul_(scale)
             scores -= scores.amax(1, keepdim=True)
             scores[:, -1].masked_fill_(silent, 0)
             out[:, :-1], out[:, -1] = scores, log_sum(scores, 1) - math.log(scores.shape[1])  # garbage is any state
@@ -133,7 +136,7 @@ class UnitHMM(nn.Module):
 
     def _baum_welch(self, utterances: Sequence[Utterance], families: Tensor, steps: int) -> None:
         states, stay = state_families(families), self_loops(len(families), families.device)
-        batches = [[utterances[index] for index in batch] for batch in _batches(utterances, 5)]
+        batches = [[utterances[index] for index in batch] for batch in batches_that_fit(utterances, 5)]
         graphs = [word_graphs([Passage(*u[2:]) for u in batch], stay, _FLUENT).graphs for batch in batches]
         for _ in range(steps):
             sums = stay.new_zeros(len(states), utterances[0].frames.shape[1] + 1)
@@ -154,7 +157,7 @@ class UnitHMM(nn.Module):
         while reached:
             items = list(reached)
             windows = [_window(utterances[item], *reached[item]) for item in items]
-            for batch in _batches(windows, 2):
+            for batch in batches_that_fit(windows, 2):
                 for index, path in zip(batch, self._search([windows[i] for i in batch], costs), strict=True):
                     frame, word = reached.pop(item := items[index])
                     keep = len(path.hubs)

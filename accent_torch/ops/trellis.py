@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -151,3 +152,28 @@ def viterbi(graphs: Graphs, emissions: Ragged) -> tuple[Ragged, Float[Tensor, " 
             if time + 1 in ends:
                 steps[time] = last[:count].where(emissions.lengths[:count, None] == time + 1, steps[time])
     return emissions.with_values(path[emissions.steps(), emissions.owners, 0]), score[:, 0]
+
+
+@torch.no_grad()
+def chain_scores(
+    chains: Int[Tensor, "item chain state"], emissions: Ragged, optional: int
+) -> Float[Tensor, "item chain"]:
+    """The best score of several left-to-right chains of columns for each item, with no weights on the arcs.
+
+    A chain starts and ends in the `optional` column, whose states may be skipped, and is padded with -1. With no hubs
+    and no path to trace, this costs far less for each chain than `viterbi`.
+    """
+    frames, columns = emissions.padded().transpose(0, 1), chains.clamp(min=0).flatten(1)
+    skips = torch.zeros_like(chains, dtype=frames.dtype).masked_fill_(chains.roll(1, 2) != optional, -torch.inf)
+    scores, ends = F.pad(torch.full_like(skips, -torch.inf), (2, 0), value=-torch.inf), set(emissions.sizes)
+    scores[..., 2] = 0
+    last, result = (chains >= 0).sum(2, keepdim=True), skips[..., 0].clone()
+    for times, count in _stages(emissions):
+        here, before, two_before = (scores[:count, :, first:][..., : chains.shape[2]] for first in (2, 1, 0))
+        for time, frame in enumerate(frames[times, :count], times.start):
+            best = torch.maximum(torch.maximum(here, before), two_before + skips[:count])
+            torch.add(best, frame.gather(1, columns[:count]).view_as(best), out=here)
+            if time + 1 in ends:
+                ending = scores.gather(2, torch.cat([last, last + 1], 2)).amax(2)
+                result = ending.where(emissions.lengths[:, None] == time + 1, result)
+    return result

@@ -1,11 +1,16 @@
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
 from scipy.special import softmax
 from sklearn.mixture import GaussianMixture
 
+from accent_torch.alignment.decoys import Decoys
 from accent_torch.estimators import hmm
 from accent_torch.estimators.mixtures import Mixtures
+from accent_torch.ops.trellis import chain_scores
+from accent_torch.ragged import Ragged
 
 SOUNDS = 1.5 * torch.randn(9, 12, generator=torch.Generator().manual_seed(1))  # eight units, then the pause
 PAUSE = -1
@@ -96,3 +101,34 @@ def test_a_long_recording_in_windows_equals_one_search(model, monkeypatch):
     (windowed,) = model.align([case])
     assert (windowed.words == whole.words).float().mean() > 0.999
     assert (windowed.columns == whole.columns).float().mean() > 0.99
+
+
+def test_chain_scores_equal_the_best_of_all_paths(device):
+    chains = torch.tensor([[0, 1, 2, 0, 3, 0], [0, 3, 0, -1, -1, -1], [0, 2, 1, 3, 1, 0]])
+    emissions = [torch.randn(frames, 4) for frames in (6, 3, 5, 1)]
+
+    def best(chain, scores):
+        paths = (np.cumsum(steps) for steps in product(range(3), repeat=len(scores)))
+        needed = set(np.flatnonzero(chain))
+        whole = (path for path in paths if path[-1] < len(chain) and needed <= set(path))
+        return max((float(scores[range(len(path)), chain[path]].sum()) for path in whole), default=-np.inf)
+
+    expected = [[best(chain[chain >= 0], scores) for chain in chains.numpy()] for scores in emissions]
+    found = chain_scores(chains.expand(4, -1, -1).to(device), Ragged.from_list([e.to(device) for e in emissions]), 0)
+    torch.testing.assert_close(found.cpu(), torch.tensor(expected, dtype=torch.float32))
+
+
+def test_decoys_tell_right_from_wrong_words_in_speech_that_the_model_fits_badly(model):
+    decoys, accent = Decoys(text(50), 8), 0.8 * torch.randn(9, 12)
+    right = []
+    for words in map(text, [3, 4, 5, 9] * 5):
+        case, units = utterance([20, *words, 20], words)
+        right.append(case._replace(frames=case.frames + accent[units]))
+    wrong = [case._replace(words=[[word] for word in text(len(case.words))]) for case in right]
+    spoken = [len(case.frames) - 40 for case in right]
+    leads = decoys.leads(model, right + wrong, 2 * spoken)
+    assert min(leads[:20]) > 2.6 > np.quantile(leads[20:], 0.9)
+    long = utterance(words := text(50), words)[0]
+    cases = [long, long._replace(words=[[word] for word in text(50)]), right[0]]
+    assert decoys.unbeaten(model, dict(enumerate(zip(cases, model.align(cases), strict=True)))) == [1]
+    assert decoys.leads(model, right[:1], spoken) == pytest.approx(leads[:1], rel=1e-3)

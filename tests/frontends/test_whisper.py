@@ -1,11 +1,13 @@
 import json
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import transformers
 
-from accent_torch.alignment.recogniser import Transcriber
-from accent_torch.errors import InputError
+from accent_torch.alignment.recogniser import Transcriber, other_language
+from accent_torch.errors import InputError, ItemError
 from accent_torch.networks.whisper import Whisper
 from accent_torch.ragged import Ragged
 
@@ -40,3 +42,26 @@ def test_a_damaged_file_is_refused_in_one_line(published, tmp_path, name):
     (tmp_path / name).write_text("damaged")
     with pytest.raises(InputError, match="is not a Whisper or CTC recogniser"):
         Transcriber(str(tmp_path))._loaded  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("shares", "expected", "transcript", "found"),
+    [
+        ({"en": 0.001, "zh": 0.999}, "en", -3, "zh"),
+        ({"en": 0.05, "zh": 0.95}, "en", -10, ""),  # a strong accent
+        ({"en": 0.05, "nl": 0.95}, "en", -90, "nl"),
+        ({"en": 0.6, "nl": 0.4}, "en", -200, ""),
+        ({"gl": 0.005, "es": 0.995}, "gl", -90, ""),
+        ({"gl": 0.0001, "en": 0.9999}, "gl", -3, "en"),
+        ({}, "en", -200, ""),
+    ],
+)
+def test_another_language_needs_more_than_the_likeliest_token(shares, expected, transcript, found):
+    assert other_language({name: np.log(share) - 2 for name, share in shares.items()}, expected, transcript) == found
+
+
+def test_a_recording_is_in_another_language_if_most_of_its_speech_is():
+    text = {"text": np.frombuffer(b"yes", np.uint8)}
+    assert Transcriber("").check(text, Counter({"": 30, "de": 20})) is None
+    with pytest.raises(ItemError, match=r'other language: .*"de"'):
+        Transcriber("").check(text, Counter({"": 30, "de": 20, "nl": 15}))
