@@ -220,7 +220,7 @@ class Aligner(Configurable):
 
 def _beyond_chance(words: int) -> float:
     """The quality that hardly any wrong transcript of so many words reaches."""
-    return float(np.clip(0.35 + 0.8 / words**0.5, 0.55, 0.7))
+    return float(np.clip(0.35 + 0.8 / words**0.5, 0.52, 0.7))
 
 
 @lru_cache(1)

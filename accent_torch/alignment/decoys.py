@@ -21,7 +21,7 @@ from accent_torch.transfer import upload
 
 _DECOYS = 24
 _MIN_LEAD = 2.6
-_OPENING_WORDS, _MIN_OPENING_LEAD = 20, 3.5  # higher, since the transcript itself chose where its opening ends
+_OPENING_WORDS, _MIN_OPENING_LEAD = 20, 3.0  # higher, since the transcript itself chose where its opening ends
 _OWN_SHARE = 0.3  # of a decoy's words, so that decoys have common words in them as real sentences do
 _FEWEST_WORDS = 20  # of each length; random phones make up for what a small lexicon lacks
 _SCALE = 0.25
