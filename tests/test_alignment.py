@@ -130,6 +130,20 @@ def test_the_recogniser_confirms_only_the_right_transcript(real_data, tmp_path):
         )
 
 
+def test_recognised_or_confirmed_words_are_never_called_a_mismatch(written, aligned, tmp_path, monkeypatch):
+    aligner, workspace = read_aligner(aligned / "aligner.ckpt"), Workspace(tmp_path)
+    row, other = read_manifest(written["data_manifest"])[:2]
+    half = row._replace(transcript=" ".join(row.transcript.split()[:2] + other.transcript.split()[2:]))
+    rows = [half, half._replace(recognised=True), row._replace(transcript="", recognised=True)]
+
+    def reasons():
+        return [getattr(result, "reason", "ok") for result in steps.align(workspace, aligner, rows).results]
+
+    assert reasons() == [MISMATCH, "ok", "words not found"]
+    monkeypatch.setattr(steps, "confirmed", lambda *_: {0})
+    assert reasons()[0] == "ok"
+
+
 def test_ids_stay_inside_the_folder_and_apart():
     names = textgrid_names([Row(name, "") for name in ("/etc/a", "..\\etc\\a", "C:/ETC/a", "..", "etc/A")])
     assert [name.removesuffix(".TextGrid") for name in names] == ["etc/a", "etc/a_2", "C_/ETC/a", "_", "etc/A_3"]

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ import torch
 
 from accent_torch.alignment.aligner import COLUMNS, MIN_TRAINING_SECONDS, Aligner
 from accent_torch.alignment.recogniser import Transcriber
+from accent_torch.alignment.second_opinion import confirmed
 from accent_torch.data.given_phones import alignment_names
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, InputError
@@ -130,6 +131,7 @@ def _stored_weights(file: Path) -> bytes | None:
 class _Utterance(Piece):
     cepstra: np.ndarray
     words: list[str]
+    trusted: bool
 
     uploaded = ("cepstra",)
 
@@ -141,27 +143,27 @@ class _Utterance(Piece):
 class _AlignmentPass(Pass):
     """Its pieces are stored cepstra."""
 
-    def __init__(self, aligner: Aligner, frames: Extracted, store: Store) -> None:
+    def __init__(self, aligner: Aligner, frames: Extracted, store: Store, heard: Collection[int] = ()) -> None:
         super().__init__(frames.rows, store, aligner.device)
-        self.aligner, self.frames = aligner, frames
+        self.aligner, self.frames, self.heard = aligner, frames, heard
 
     def events(self) -> AbstractContextManager[Iterator[tuple[int, Any]]]:
         return nullcontext((index, event) for index in self.share for event in self._events(index))
 
     def _events(self, index: int) -> Iterator[_Utterance | End]:
         row, frames = self.rows[index], self.frames.results[index]
-        key = digest_of([str(frames), row.transcript])
+        key = digest_of([str(frames), row.transcript, trusted := row.recognised or index in self.heard])
         failure = frames if isinstance(frames, Failure) else self.store.failures.get(key)
         failure = failure if failure is frames or (failure and failure.lasting) else None
         if not (failure := failure if failure or self.aligner.fitted else _NO_ALIGNER) and not self.store.has(
             key, COLUMNS
         ):
             cepstra = self.frames.store.read([str(frames)], "cepstra")[0]
-            yield _Utterance(cepstra, self.aligner.dictionary.words(row.transcript))
+            yield _Utterance(cepstra, self.aligner.dictionary.words(row.transcript), trusted)
         yield End(key, key, failure)
 
     def compute(self, batch: MediaBatch, states: Sequence[None]) -> tuple[Sequence[Arrays | Failure], Sequence[None]]:
-        found = self.aligner(batch["cepstra"], [piece.words for piece in batch.pieces])
+        found = self.aligner(batch["cepstra"], [p.words for p in batch.pieces], [p.trusted for p in batch.pieces])
         pairs = zip(found, batch.rows, strict=True)
         return [
             own if isinstance(own, Failure) else own | {"time": own["time"] + row.start} for own, row in pairs
@@ -173,7 +175,10 @@ def align(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> Extrac
     frames = workspace.extract(aligner.frames, rows, description="Reading")
     weights = hashlib.sha256(_weights(aligner)).hexdigest()
     store = workspace.store(aligner.describe() | {"revision": aligner.revision, "weights": weights})
-    return workspace.run(_AlignmentPass(aligner, frames, store), "Aligning")
+    aligned = workspace.run(_AlignmentPass(aligner, frames, store), "Aligning")
+    if heard := confirmed(workspace, aligner, aligned):
+        return workspace.run(_AlignmentPass(aligner, frames, store, heard), "Aligning")
+    return aligned
 
 
 def with_phones(workspace: Workspace, aligner: Aligner, rows: Sequence[Row], required: bool) -> list[Row]:

@@ -151,7 +151,7 @@ def remarks(extracted: Extracted, aligner: Aligner, notes: Iterable[tuple[Row, s
     )
     if unknown := unknown_words(extracted.rows, aligner):
         listed = ", ".join(unknown[:20]) + f" and {len(unknown) - 20} more" * (len(unknown) > 20)
-        found.append(f"Not in the lexicon, so they cast no vote: {listed}")
+        found.append(f"Not in the lexicon, so pronounced by guess where possible: {listed}")
     return found
 
 
