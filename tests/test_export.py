@@ -1,6 +1,7 @@
 """What `export` writes, against the store and `model.embed`, as read by NumPy, pandas and pyarrow."""
 
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -69,6 +70,17 @@ def test_a_recipe_alone_embeds_a_parquet_corpus_with_its_typed_columns(unseen, e
     frame = pd.read_parquet(tmp_path / "e.parquet")
     assert list(frame.age) == [20, 21, 22, 23]
     np.testing.assert_allclose(np.stack(frame.embedding), np.load(tmp_path / "stretches_2.npy"), atol=1e-6)
+
+
+def test_a_fused_model_joins_its_streams(manifest, tmp_path):
+    model = accent_torch.load(checkpoint := Path(__file__).parent / "released/6a5ae0d/audiovisual.ckpt")
+    options = {"ckpt_path": checkpoint, "data_manifest": manifest, "data_store": tmp_path / "store"}
+    assert run("export", out=tmp_path, **options) == 0
+    good = records(manifest)[1:]
+    expected = np.hstack([stream.embed(good, store=tmp_path / "store") for stream in (model.sound, model.lips)])
+    np.testing.assert_array_equal(np.load(tmp_path / "embedding.npy")[1:], expected)
+    assert run("export", columns="[stretch,lips_time]", out=tmp_path / "f.parquet", **options) == 0
+    assert pq.read_schema(tmp_path / "f.parquet").names[-2:] == ["stretch", "lips_time"]
 
 
 @pytest.mark.parametrize(

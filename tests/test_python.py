@@ -18,11 +18,12 @@ from support import evaluate, read_csv, records, run, sound_of, write_records, w
 import accent_torch
 from accent_torch import InputError
 from accent_torch.alignment import recogniser
+from accent_torch.frontends import SegmentFeatures
 from accent_torch.heads import Head
 
 
 def in_memory(row):
-    return {name: row[name] for name in ("speaker", "label", "alignment")} | {"bytes": Path(row["path"]).read_bytes()}
+    return row | {"path": None, "bytes": Path(row["path"]).read_bytes()}
 
 
 def process_state():
@@ -194,3 +195,13 @@ def test_a_head_that_would_not_come_back_is_refused(corpus, store, tmp_path, mem
     with pytest.raises(InputError, match=message):
         accent_torch.fit("phonetic", corpus, head=variant(**members)(), store=store).save(tmp_path / "model.ckpt")
     assert not (tmp_path / "model.ckpt").exists()
+
+
+def test_a_reader_that_the_decoders_cannot_import_is_refused_for_files_only(corpus):
+    class Local(SegmentFeatures):
+        def reader(self):
+            return lambda row, read=super().reader(): read(row)  # noqa: B008
+
+    with pytest.raises(InputError, match="cannot import Local's reader"):
+        accent_torch.fit("phonetic", corpus, frontend=Local())
+    assert not accent_torch.fit("phonetic", map(in_memory, records(corpus)[:12:2]), frontend=Local()).record["failed"]

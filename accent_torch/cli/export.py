@@ -63,7 +63,7 @@ def run(given: Namespace, job: Job) -> None:
     if given.mean and (not names or "phone" in names):
         raise InputError("--mean averages --columns that hold numbers. Name some, and not phone.")
     streams = _streams(model.streams, names, fitted=bool(given.ckpt_path))
-    rows, outputs = job.corpus.read(given.media), _outputs(path, names or [_EMBEDDING])
+    rows, outputs = job.read(given.media), _outputs(path, names or [_EMBEDDING])
     with job.workspace(outputs.folder) as workspace:
         parts = {}
         for prefix, stream in streams.items():

@@ -14,7 +14,7 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(given: Namespace, job: Job) -> None:
-    model, rows, store = job.unfitted(), job.corpus.read(), job.corpus.store
+    model, rows, store = job.unfitted(), job.read(), job.corpus.store
     if given.out and store and Path(given.out).resolve() != Path(store).resolve():
         raise InputError("--out and --data.store name different stores. Give one of them.")
     if not (named := given.out or store):

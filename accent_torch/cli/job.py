@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from jsonargparse import ArgumentParser, Namespace
@@ -45,6 +45,8 @@ class Job:
     trainer: "Trainer | None" = None
     config: str = ""  # every setting, as YAML
     typed: Sequence[str] = ()  # the names of the options on the command line
+    inputs: Any = None  # of a Python call, in place of a manifest
+    sample_rate: int | None = None
 
     @property
     def writes(self) -> bool:
@@ -54,11 +56,14 @@ class Job:
     def epochs(self) -> int | None:
         return self.trainer.max_epochs if self.trainer else 0
 
-    def read(self) -> list[Row]:
-        return self.corpus.read()
+    def read(self, media: Sequence[str] = ()) -> list[Row]:
+        with self.rootless.progress("Listing the recordings", 1) as advance:
+            rows = self.corpus.read(media or self.inputs, self.sample_rate)
+            advance()
+        return rows
 
     def say(self, text: RenderableType) -> None:
-        print(text) if isinstance(text, str) else Console().print(text)
+        (print if isinstance(text, str) else Console().print)(text)
 
     def warn(self, text: str) -> None:
         """Say what must not be missed."""

@@ -18,7 +18,6 @@ from jsonargparse import ArgumentParser, Namespace
 
 from accent_torch.cli.job import Job
 from accent_torch.cli.recipes import recipe_path
-from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError
 from accent_torch.estimators.configurable import Configurable, settings_of
 from accent_torch.extraction.progress import progress
@@ -39,12 +38,7 @@ _GENERAL = ["seed", "device", "sample_rate", "verbose"]
 
 @dataclass
 class PythonJob(Job):
-    inputs: Any = None
-    sample_rate: int | None = None
     verbose: bool = False
-
-    def read(self) -> list[Row]:
-        return self.corpus.read(self.inputs, self.sample_rate)
 
     def say(self, text: Any) -> None:
         if self.verbose:
