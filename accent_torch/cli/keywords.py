@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import yaml
 from jsonargparse import ArgumentParser, Namespace
+from torch import cuda
 
 from accent_torch.cli.job import Job
 from accent_torch.cli.recipes import recipe_path
@@ -162,14 +163,16 @@ def _saved(seed: int, trainer: Mapping[str, Any], recipe: Recipe, corpus: Corpus
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     """The generators as a command sets them, for a user's own code, and afterwards as they were."""
-    on_gpu = device.type == "cuda" and torch.cuda.is_available()
-    with ExitStack() as stack, torch.random.fork_rng([device] * on_gpu, device_type="cuda"):
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        index = torch.empty(0, device=device).device.index  # the first tensor there makes the GPUs' generators
+        generators += cuda.default_generators[index : index + 1]
+    with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         random.seed(seed)
         np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if on_gpu:
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
         yield
