@@ -26,6 +26,7 @@ COMMANDS = {
     "extract": "Fill a feature store, continuing where an earlier run stopped.",
     "export": "Write embeddings or stored features as Parquet or NumPy files.",
     "align": "Write TextGrids from transcripts.",
+    "mouths": "Write steady mouth videos and their landmarks, for lip-reading tools.",
     "explain": "Show what decided the accent of a recording.",
     "listen": "Build a blind listening test that opens in a browser.",
     "paper": "Run a paper's whole protocol.",
