@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from jsonargparse import ArgumentParser, Namespace
-from torch import Tensor
 
 from accent_torch.cli.job import Job, any_succeeded, remarks
 from accent_torch.data.manifest import MIX, Row
@@ -21,8 +20,8 @@ from accent_torch.formats.exports import TABLE, Features, numpy_names, write_num
 from accent_torch.formats.outputs import Outputs
 from accent_torch.heads import Head
 from accent_torch.model.classifier import Classifier
-from accent_torch.model.embeddings import embeddings, mean_row
-from accent_torch.ragged import Batch, Ragged
+from accent_torch.model.embeddings import embeddings
+from accent_torch.ragged import Ragged
 from accent_torch.store.features import with_phones_as_text
 
 _EMBEDDING, _PREFIXES = "embedding", ("", "lips_")
@@ -47,9 +46,6 @@ class _Columns(Head):
     @property
     def columns(self) -> list[str]:
         return self.names
-
-    def embedding(self, batch: Batch) -> Tensor:
-        return mean_row(batch[self.names[0]])
 
     def fit(self, *_: Any, **__: Any) -> Any:
         raise TypeError("It scores nothing.")
@@ -132,7 +128,7 @@ def _counted(features: Iterable[Features | None], advance: Callable[[], None]) -
 
 
 def _mean(array: np.ndarray) -> np.ndarray:
-    return mean_row(Ragged.from_arrays([array])).numpy().reshape(array.shape[1:] or 1)
+    return Ragged.from_arrays([array.astype(np.float32)]).mean().numpy().reshape(array.shape[1:] or 1)
 
 
 def _table(

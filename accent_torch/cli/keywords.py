@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ import numpy as np
 import torch
 import yaml
 from jsonargparse import ArgumentParser, Namespace
-from torch import cuda
 
 from accent_torch.cli.job import Job
 from accent_torch.cli.recipes import recipe_path
@@ -31,7 +30,7 @@ from accent_torch.ops.memory import limited_to
 from accent_torch.ops.precision import named_dtype
 
 _MODEL = [field.name for field in fields(Recipe)]
-_PARTS = [name for name in _MODEL if name != "learning_rate"]
+_PARTS = ["frontend", "head", "aligner", "lips_frontend", "lips_head"]
 _TRAINER = ["precision", "max_epochs"]
 _COMMAND_ONLY = ["devices", "num_nodes", "callbacks", "logger", "plugins", "profiler", "max_steps", "max_time"]
 _GENERAL = ["seed", "device", "sample_rate", "verbose"]
@@ -151,13 +150,18 @@ def _changed(name: str, value: Any, model: Any) -> Any:
 
 def _saved(seed: int, trainer: Mapping[str, Any], recipe: Recipe, corpus: Corpus) -> str:
     """Every setting, as a file for --config."""
+    without_parts: dict[str, Any] = dict.fromkeys(_PARTS)
     model = {
         name: {"class_path": f"{type(part).__module__}.{type(part).__name__}", "init_args": settings_of(part)}
         for name in _PARTS
         if isinstance(part := getattr(recipe, name), Configurable)
-    } | {"learning_rate": recipe.learning_rate}
+    } | asdict(replace(recipe, **without_parts), dict_factory=_filled)
     config = {"seed_everything": seed, "trainer": trainer, "model": model, "data": asdict(corpus)}
     return yaml.safe_dump(plain(config), sort_keys=False, allow_unicode=True)
+
+
+def _filled(items: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in items if value is not None}
 
 
 @contextmanager
@@ -166,7 +170,7 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     generators = [torch.default_generator]
     if device.type == "cuda":
         index = torch.empty(0, device=device).device.index  # the first tensor there makes the GPUs' generators
-        generators += cuda.default_generators[index : index + 1]
+        generators += getattr(torch.cuda, "default_generators", ())[index : index + 1]
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

@@ -9,18 +9,13 @@ from torch import Tensor
 from accent_torch.errors import Failure
 from accent_torch.extraction.workspace import Extracted
 from accent_torch.heads.base import Head
-from accent_torch.ragged import Batch, Ragged
+from accent_torch.ragged import Batch
 from accent_torch.store.features import Batches
-
-
-def mean_row(rows: Ragged) -> Float[Tensor, "item dim"]:
-    return rows.with_values(rows.values[..., None].flatten(1).float()).mean()
 
 
 @torch.no_grad()
 def _embedded(head: Head, batch: Batch) -> Float[Tensor, "item dim"]:
-    embed = getattr(head, "embedding", lambda batch: mean_row(batch[head.columns[0]]))
-    return embed(batch).float().cpu()
+    return head.embedding(batch).float().cpu()
 
 
 def _of_stream(head: Head, corpus: Extracted) -> Iterator[Float[Tensor, " dim"] | Failure]:
