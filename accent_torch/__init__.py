@@ -25,16 +25,16 @@ def fit(recipe: str | Path | None, corpus: Any, *, out: str | Path | None = None
         recipe: A name such as "phonetic-deep", a YAML file, or None if `frontend` and `head` are objects.
         corpus: A manifest's path, a list of dicts, a DataFrame or a `datasets.Dataset`, with speakers and labels.
         out: A folder for model.ckpt, fit.json and config.yaml.
-        settings: `frontend`, `head` and `aligner`, each a dict of settings or an object of your own; `seed`, `device`,
-            `precision`, `max_epochs`, `learning_rate`, `sample_rate` and `verbose`; and the `--data.` options, such
-            as `store` and `num_workers`.
+        settings: `frontend`, `head` and `aligner`, each a dict of settings or an object of your own; `augmentation`, a
+            dict; `seed`, `device`, `precision`, `max_epochs`, `learning_rate`, `sample_rate` and `verbose`; and the
+            `--data.` options, such as `store` and `num_workers`.
     """
     from accent_torch.cli import fit as command
     from accent_torch.cli.keywords import python_job
     from accent_torch.model.calls import python_terms
 
     with python_terms(), python_job(recipe, corpus, settings) as job:
-        return command.fit(job, out)
+        return command.fit(job, out).warm()
 
 
 def evaluate(
@@ -85,7 +85,7 @@ def load(checkpoint: str | Path, device: "str | torch.device | None" = None) -> 
     from accent_torch.model.checkpoint import read_checkpoint
 
     with python_terms():
-        return read_checkpoint(Path(checkpoint)).to(named_device(device))
+        return read_checkpoint(Path(checkpoint)).to(named_device(device)).warm()
 
 
 def open_store(path: str | Path, name: str = "") -> "FeatureStore":

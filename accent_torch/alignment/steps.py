@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,9 +79,7 @@ def _training_sample(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]
         count = round(count * min(1.2 * wanted / max(frames, 1), 100)) + 1
 
 
-@torch.no_grad()
-def train_aligner(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> None:
-    """Fit it on those of the rows that its settings allow, unless the store has the result of doing just that."""
+def _allowed(aligner: Aligner, rows: Sequence[Row]) -> list[Row]:
     allowed = [
         row
         for row in rows
@@ -90,7 +88,13 @@ def train_aligner(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -
     ]
     if not allowed:
         raise InputError("No training row has one of the aligner's `speakers` and `labels`.")
-    sample, frames = _training_sample(workspace, aligner, allowed)
+    return allowed
+
+
+@torch.no_grad()
+def train_aligner(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]) -> None:
+    """Fit it on those of the rows that its settings allow, unless the store has the result of doing just that."""
+    sample, frames = _training_sample(workspace, aligner, _allowed(aligner, rows))
     keys = list(sample.keys().values())
     transcripts = [[] if row.alignment else aligner.dictionary.words(row.transcript) for row in sample.rows]
     aligner.inventory = aligner.inventory[:0]
@@ -194,9 +198,11 @@ def with_phones(workspace: Workspace, aligner: Aligner, rows: Sequence[Row], req
     return rows
 
 
-def with_some_phones(workspace: Workspace, aligner: Aligner, rows: Sequence[Row], training: Iterable[int]) -> list[Row]:
-    """Fill in the `phones` of as many training rows as the aligner would train on, taking those that cost least."""
-    allowed = [rows[index] for index in training if rows[index].split != "validation"]
+def some_phones(
+    workspace: Workspace, aligner: Aligner, rows: Sequence[Row]
+) -> dict[str, Sequence[tuple[float, float, int]]]:
+    """By id, the phones of as many rows as the aligner would train on, taking those that cost least."""
+    allowed = _allowed(aligner, [row for row in rows if row.split != "validation"])
     for chosen in (lambda row: row.alignment, lambda row: row.alignment or row.transcript, lambda row: True):
         sample, frames = _training_sample(workspace, aligner, list(filter(chosen, allowed)))
         if frames >= aligner.minutes * 60 * FRAMES_PER_SECOND / 4:
@@ -204,7 +210,7 @@ def with_some_phones(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]
     if not all(row.alignment for row in sample.rows):
         train_aligner(workspace, aligner, spoken := transcribe(workspace, aligner, sample.rows))
         sample = workspace.extract(aligner.frames, with_phones(workspace, aligner, spoken, True), description="Reading")
-    found = {}
+    found: dict[str, Sequence[tuple[float, float, int]]] = {}
     for index, key in sample.keys().items():
         (codes,), (bounds,), row = (
             sample.store.read([key], "phone"),
@@ -212,4 +218,4 @@ def with_some_phones(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]
             sample.rows[index],
         )
         found[row.id] = tuple(zip(*(row.start + bounds.T / FRAMES_PER_SECOND).tolist(), codes.tolist(), strict=True))
-    return [row._replace(phones=found[row.id]) if row.id in found else row for row in rows]
+    return found

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from jaxtyping import Float
@@ -30,6 +30,8 @@ from accent_torch.model.embeddings import embeddings
 from accent_torch.model.predictions import Prediction, summarise
 from accent_torch.model.priors import Priors, class_priors, with_priors
 from accent_torch.model.python_workspace import PythonWorkspace
+from accent_torch.model.speakers import by_speaker
+from accent_torch.model.waveforms import WaveformClassifier, takes_waveforms
 from accent_torch.ops.memory import limited_to, within_memory
 from accent_torch.ops.precision import named_dtype
 from accent_torch.store.shards import digest_of
@@ -48,6 +50,7 @@ class Model(Fitted, ABC):
         self.classes: list[str] = []
         self.speakers: list[str] = []  # hashes of their names, to notice a test on training speakers
         self.record: dict[str, Any] = {}  # of a model that has just been fitted: what fit.json holds
+        self._module: tuple[WaveformClassifier, ...] = ()  # in a tuple, it stays out of the state dict
         self._recognisers: dict[object, FrontEnd] = {}
 
     @property
@@ -59,12 +62,33 @@ class Model(Fitted, ABC):
         """Features of the rows. To fit, give the indices of the `training` rows, on which an aligner may be trained."""
 
     @abstractmethod
+    def for_fitting(self, workspace: Workspace, corpus: Extracted, training: Iterable[int]) -> Extracted:
+        """Add what only fitting needs: the phones of some `training` rows, and the changed copies."""
+
+    @abstractmethod
     def fit(self, corpus: Extracted, seed: int = 0) -> dict[str, Any]:
         """Learn from the rows, except those of the validation split, which only tune. Returns what was chosen."""
 
     @abstractmethod
-    def outcomes(self, corpus: Extracted) -> Iterator[tuple[Outcome, str]]:
-        """One for each row, with anything that the user should know about it."""
+    def outcomes(
+        self, corpus: Extracted, groups: Sequence[Sequence[int]] | None = None
+    ) -> Iterator[tuple[Outcome, str]]:
+        """One for each row, or each group of rows, with anything that the user should know about it."""
+
+    def as_module(self, precision: str | int | None = None) -> WaveformClassifier:
+        """A module from 16 kHz waveforms to log probabilities, on the model's device, to give to `torch.export`."""
+        return WaveformClassifier(self.streams, named_dtype(precision))
+
+    def warm(self) -> Self:
+        """Build the networks that `forward` needs, which cannot be done while it is being traced."""
+        self._module = (self.as_module(),) if takes_waveforms(self.streams) else ()
+        return self
+
+    def forward(self, waveforms: Float[Tensor, "*item sample"]) -> Float[Tensor, "*item class"]:
+        """As the module that `as_module` gives."""
+        if not (self._module and self._module[0].device == self.streams[0].head.device):
+            self._module = (self.as_module(),)
+        return self._module[0](waveforms)
 
     def combine(self, corpus: Extracted) -> dict[str, Any]:
         """Weigh the streams, once they are calibrated. Returns what was chosen."""
@@ -80,8 +104,13 @@ class Model(Fitted, ABC):
                 setattr(stream, name, torch.from_numpy(packed(own)))
             stream.frontend.prepare(part.rows)
             stream.frontend.keep_for(stream.head.columns)
-            if stream.frontend.phones_needed == "always" and all(row.alignment for row in part.rows):
-                stream.train_aligner(workspace, part.take(part.keys()).rows)
+            aligns = stream.frontend.phones_needed == "always" or stream.head.finds_phones  # the second, to `explain`
+            if (
+                aligns
+                and not stream.aligner.fitted
+                and (given := [r for r in part.take(part.keys()).rows if r.alignment])
+            ):
+                stream.train_aligner(workspace, given)
 
     def has_heard(self, speakers: Iterable[str]) -> list[str]:
         """Those of the speakers whose names were in the training data."""
@@ -105,16 +134,23 @@ class Model(Fitted, ABC):
     @torch.no_grad()
     def score(self, corpus: Extracted) -> list[Prediction]:
         """One prediction for each row, the failed ones too."""
-        notes, predictions = corpus.notes(), []
-        for index, (row, (outcome, note)) in enumerate(zip(corpus.rows, self.outcomes(corpus), strict=True)):
-            if isinstance(outcome, Failure):
-                predictions.append(Prediction(row, {}, outcome))
-            else:
-                probabilities = dict(zip(self.classes, outcome.exp().tolist(), strict=True))
-                predictions.append(
-                    Prediction(row, probabilities, None, "; ".join(filter(None, [notes.get(index), note])))
-                )
-        return predictions
+        notes, pairs = corpus.notes(), zip(corpus.rows, self.outcomes(corpus), strict=True)
+        return [self._prediction(row, outcome, notes.get(at), note) for at, (row, (outcome, note)) in enumerate(pairs)]
+
+    @within_memory
+    @torch.no_grad()
+    def score_speakers(self, corpus: Extracted) -> list[Prediction]:
+        """One prediction for each speaker, whose name is its id."""
+        groups = list(by_speaker(corpus.rows).values())
+        firsts = ((row := corpus.rows[own[0]])._replace(id=row.speaker) for own in groups)
+        found = zip(firsts, groups, self.outcomes(corpus, groups), strict=True)
+        return [self._prediction(first, *scored)._replace(recordings=len(own)) for first, own, scored in found]
+
+    def _prediction(self, row: Row, outcome: Outcome, *notes: str | None) -> Prediction:
+        if isinstance(outcome, Failure):
+            return Prediction(row, {}, outcome)
+        probabilities = dict(zip(self.classes, outcome.exp().tolist(), strict=True))
+        return Prediction(row, probabilities, None, "; ".join(filter(None, notes)))
 
     @python_terms()
     def save(self, path: str | Path) -> None:
@@ -129,7 +165,13 @@ class Model(Fitted, ABC):
 
     @python_terms()
     def predict(
-        self, inputs: Any, precision: str | int | None = None, *, priors: Priors | None = None, **settings: Any
+        self,
+        inputs: Any,
+        precision: str | int | None = None,
+        *,
+        priors: Priors | None = None,
+        by: str | None = None,
+        **settings: Any,
     ) -> list[Prediction]:
         """A prediction for each recording, in order. One that gets no decision has the reason in its `status`.
 
@@ -138,11 +180,14 @@ class Model(Fitted, ABC):
                 `datasets.Dataset`, or a manifest's path.
             precision: That of the networks: 32, "bf16-mixed" or "16-mixed".
             priors: A share or a count for each class. Without them, the classes count as equally common.
+            by: With "speaker", a prediction for each speaker, from all of their recordings.
             settings: `sample_rate`, for arrays and tensors; `verbose`; and the `--data.` options, such as `store`.
         """
         shares = None if priors is None else class_priors(priors, self.classes)
+        if by not in (None, "recording", "speaker"):
+            raise InputError(f'`by` is "recording" or "speaker", and not {by!r}.')
         with self._extracted(inputs, precision, **settings) as corpus:
-            predictions = self.score(corpus)
+            predictions = self.score_speakers(corpus) if by == "speaker" else self.score(corpus)
         return with_priors(predictions, shares) if shares else predictions
 
     @python_terms()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float
@@ -23,9 +23,7 @@ from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.heads import Head, Targets
 from accent_torch.model.base import Model, Outcome
 from accent_torch.model.out_of_fold import OTHER_TEXT, PART, WHOLE, HeldBack, measure_novelty
-from accent_torch.model.waveforms import WaveformClassifier, takes_waveforms
 from accent_torch.ops.memory import within_memory
-from accent_torch.ops.precision import named_dtype
 from accent_torch.ragged import Batch, Ragged
 from accent_torch.store.features import Batches
 from accent_torch.store.shards import digest_of
@@ -64,7 +62,6 @@ class Classifier(Model):
         self.frontend, self.head, self.aligner = frontend, head, aligner or Aligner()
         self.augmentation, self.calibration, self.distance = augmentation or Augmentation(), Calibration(), Distance()
         self.usual, self.on_other_text = Trend(), Trend()  # the novelty of held-back speakers
-        self._module: tuple[WaveformClassifier, ...] = ()  # in a tuple, it stays out of the state dict
         self.out_of_fold: dict[int, Tensor] = {}  # training rows' log probabilities from heads solved without them
 
     @property
@@ -80,21 +77,6 @@ class Classifier(Model):
         """Of speech, to get an answer."""
         return min(float(self.shortest.sum()) / 2, self.head.least_amount)
 
-    def as_module(self, precision: str | int = 32) -> WaveformClassifier:
-        """A module from 16 kHz waveforms to log probabilities on the model's device, for `torch.export`."""
-        return WaveformClassifier(self, named_dtype(precision) or torch.float32)
-
-    def warm(self) -> Self:
-        """Build what `forward` needs, which cannot be done while it is being traced."""
-        self._module = (self.as_module(),) if takes_waveforms(self) else ()
-        return self
-
-    def forward(self, waveforms: Float[Tensor, "*item sample"]) -> Float[Tensor, "*item class"]:
-        """As the module that `as_module` gives."""
-        if not (self._module and self._module[0].detector.spectrum.weight.device == self.head.device):
-            self._module = (self.as_module(),)
-        return self._module[0](waveforms)
-
     def extract(self, workspace: Workspace, rows: Sequence[Row], training: Iterable[int] | None = None) -> Extracted:
         needed = self.frontend.phones_needed
         bare = not all(row.alignment for row in rows)
@@ -108,14 +90,13 @@ class Classifier(Model):
         return workspace.extract(self.frontend, rows, columns)
 
     def for_fitting(self, workspace: Workspace, corpus: Extracted, training: Iterable[int]) -> Extracted:
-        """Add what only fitting needs: the phones of some `training` rows, and the changed copies."""
         if not (isinstance(frontend := self.frontend, SoundFrontEnd) and corpus.keys()):
             return corpus
         rows, columns = corpus.rows_with_failures(), self.head.fitting_columns
         count, copy = self.augmentation.copies * bool(self.head.window_rows), partial(Copy, self.augmentation)
         if self.head.finds_phones:
-            phoned = steps.with_some_phones(workspace, self.aligner, rows, training)
-            corpus = corpus._replace(rows=[row._replace(failure=None) for row in phoned])
+            known = steps.some_phones(workspace, self.aligner, [rows[index] for index in training])
+            corpus = corpus._replace(rows=[row._replace(phones=known.get(row.id, ())) for row in corpus.rows])
         copies = [
             workspace.extract(frontend.changed(copy(n)), rows, columns, f"Copy {n + 1} of {count}")
             for n in range(count)

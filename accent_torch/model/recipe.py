@@ -1,11 +1,12 @@
 """The settings of a model that is still to be fitted."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from accent_torch.alignment.aligner import Aligner
 from accent_torch.errors import InputError
+from accent_torch.frontends.augmentation import Augmentation
 from accent_torch.frontends.base import FrontEnd
 from accent_torch.heads.base import Head
 from accent_torch.model.base import Model
@@ -23,6 +24,7 @@ class Recipe:
         aligner: Finds the phones of rows that have no alignment.
         lips_frontend: With `lips_head`, a second recipe to fuse with the first.
         lips_head: The second recipe's head.
+        augmentation: The changed copies of the training recordings.
         learning_rate: Of fine-tuning, which takes place if --trainer.max_epochs is above 0.
     """
 
@@ -31,6 +33,7 @@ class Recipe:
     aligner: Aligner | None = None
     lips_frontend: FrontEnd | None = None
     lips_head: Head | None = None
+    augmentation: Augmentation = field(default_factory=Augmentation)
     learning_rate: float = 0.05
 
     def __post_init__(self) -> None:
@@ -49,7 +52,7 @@ class Recipe:
     def model(self) -> Model:
         if self.frontend is None or self.head is None:
             raise InputError("Give a recipe, such as --config phonetic. `accent-torch --help` lists them.")
-        first = Classifier(self.frontend, self.head, self.aligner)
+        first = Classifier(self.frontend, self.head, self.aligner, self.augmentation)
         return (
             Fusion(first, Classifier(self.lips_frontend, self.lips_head))
             if self.lips_frontend and self.lips_head

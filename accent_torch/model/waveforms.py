@@ -1,5 +1,6 @@
 """A fitted encoder recipe as a plain function of waveforms, with no step whose shape depends on the sound."""
 
+from collections.abc import Sequence
 from copy import copy, deepcopy
 from typing import TYPE_CHECKING
 
@@ -24,31 +25,34 @@ if TYPE_CHECKING:
     from accent_torch.model.classifier import Classifier
 
 _MARGIN = 4 * GRAIN
+_SCORING = ("head", "calibration", "distance", "usual", "on_other_text")
 
 
-def takes_waveforms(classifier: "Classifier") -> bool:
-    frontend = classifier.frontend
+def takes_waveforms(streams: Sequence["Classifier"]) -> bool:
+    frontend = streams[0].frontend
     usual = type(frontend) is SpeechEncoder and not frontend.pauses and frontend.family == "whisper"
-    return usual and isinstance(classifier.head, FramePhoneLDA | PooledLDA)
+    return usual and len(streams) == 1 and isinstance(streams[0].head, FramePhoneLDA | PooledLDA)
 
 
 class WaveformClassifier(nn.Module):
     """From 16 kHz waveforms to log probabilities, which are equal where `predict` would give a reason.
 
-    Zeros at the end are a pause, so they can fill up a batch. It holds nothing of the training recordings.
+    Zeros at the end are a pause, so they can fill up a batch. It stays on the device of the model that it is from.
     """
 
-    def __init__(self, classifier: "Classifier", dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, streams: Sequence["Classifier"], dtype: torch.dtype | None = None) -> None:
         super().__init__()
-        if not (takes_waveforms(classifier) and isinstance(frontend := classifier.frontend, SpeechEncoder)):
+        if not (
+            takes_waveforms(streams) and isinstance(frontend := (classifier := streams[0]).frontend, SpeechEncoder)
+        ):
             raise InputError(
                 "Only a phonetic-deep or pooled model on a Whisper encoder, fitted by version 0.3 or later, is a "
                 "module of waveforms. `predict` takes tensors with any model."
             )
         self.classes, self.high_hz, self.least_amount = classifier.classes, frontend.high_hz, classifier.least_amount
         self.longest = round(frontend.window_seconds * LONGEST_WINDOW * RATE)
-        self.detector = deepcopy(speech_detector(RATE, frontend.device))
-        (scorer := copy(classifier))._buffers = {}
+        self.device, self.detector = frontend.device, deepcopy(speech_detector(RATE, frontend.device))
+        (scorer := copy(classifier))._buffers, scorer._module = {}, ()
         scorer._modules = {name: deepcopy(part) for name, part in classifier.named_children() if name in _SCORING}
         self.column = scorer.head.columns[0]
         self.depth = frontend.layers([self.column])[self.column]
@@ -95,6 +99,3 @@ class WaveformClassifier(nn.Module):
         rows = lengths.new_full((windows.shape[0] // count,), count * frames)
         columns = {self.column: means.half(), self._parts[1].head.columns[1]: times}
         return {name: Ragged(values.flatten(0, 1), rows) for name, values in columns.items()}
-
-
-_SCORING = ("head", "calibration", "distance", "usual", "on_other_text")
