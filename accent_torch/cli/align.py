@@ -37,7 +37,7 @@ def run(given: Namespace, job: Job) -> None:
         if not given.ckpt_path:
             steps.train_aligner(workspace, aligner, rows)
         aligned = steps.align(workspace, aligner, rows)
-        said = remarks(workspace.extract(aligner.frames, rows, description="Reading"), aligner)
+        said = remarks(workspace.extract(aligner.frames, rows, description="Reading"), aligner, aligned=True)
         if job.writes:
             with outputs:
                 outputs.succeeded = any_succeeded(aligned.outcomes())

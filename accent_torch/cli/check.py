@@ -5,7 +5,7 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 
 from accent_torch.data.check import check_corpus
-from accent_torch.errors import InputError
+from accent_torch.errors import Failure, InputError
 from accent_torch.extraction.progress import progress
 from accent_torch.extraction.resources import Corpus, usable_cores
 from accent_torch.media.survey import survey
@@ -29,6 +29,7 @@ def run(given: Namespace) -> int:
     with progress("Reading", len(rows)) as advance:
         for index, fingerprint in survey(rows, usable_cores(), corpus.timeout):
             fingerprints[index] = fingerprint
+            advance.failed = (advance.failed or 0) + isinstance(fingerprint, Failure)
             advance()
     print(report := check_corpus(rows, dict(sorted(fingerprints.items()))))
     return 1 if report.problems else 0

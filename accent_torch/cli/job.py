@@ -21,6 +21,7 @@ from accent_torch.extraction.resources import Corpus, choose_device, launched_ra
 from accent_torch.extraction.workspace import Extracted, Workspace
 from accent_torch.formats.files import is_writable
 from accent_torch.formats.outputs import Outputs
+from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.model.base import Model
 from accent_torch.model.checkpoint import read_checkpoint
 from accent_torch.model.predictions import summarise, summarise_notes
@@ -30,7 +31,7 @@ from accent_torch.ops.memory import limited_to
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-_PLAIN_OPTIONS = ("--data.", "--ckpt_path", "--out", "--id", "--transcript", "--import")
+_PLAIN_OPTIONS = ("--data.", "--ckpt_path", "--out", "--id", "--transcript", "--import", "--by", "--priors")
 
 
 @dataclass
@@ -71,7 +72,10 @@ class Job:
 
     def unfitted(self) -> Model:
         model = self.recipe.model()
-        self.refuse("--model.aligner", model.streams[0].frontend.phones_needed, "this recipe reads no phones")
+        self.refuse("--model.aligner", (first := model.streams[0]).reads_phones, "this recipe reads no phones")
+        self.refuse("--model.augmentation", isinstance(first.frontend, SoundFrontEnd), "this recipe hears no sound")
+        for name in ("copies", "rooms"):
+            self.refuse(f"--model.augmentation.{name}", first.head.window_rows, "this recipe learns from no copies")
         return model.to(self.device, non_blocking=True)
 
     def restore(self, ckpt_path: str) -> Model:
@@ -125,19 +129,26 @@ class Job:
             self.rootless.gather(None)  # other ranks may still be reading
 
     def close(
-        self, verb: str, outcomes: Sequence[tuple[Row, object]], remarks: Sequence[str], written: Path | None
+        self,
+        verb: str,
+        outcomes: Sequence[tuple[Row, object]],
+        remarks: Sequence[str],
+        written: Path | None,
+        noun: str = "recordings",
     ) -> None:
         """Print the summary."""
         if self.writes:
-            self.sum_up(verb, outcomes, remarks)
+            self.sum_up(verb, outcomes, remarks, noun)
             if not any_succeeded(outcomes):
                 raise InputError("No recording succeeded, so no earlier result was replaced.")
             if written:
                 self.say(f"Wrote {written}")
 
-    def sum_up(self, verb: str, outcomes: Sequence[tuple[Row, object]], remarks: Sequence[str] = ()) -> None:
+    def sum_up(
+        self, verb: str, outcomes: Sequence[tuple[Row, object]], remarks: Sequence[str] = (), noun: str = "recordings"
+    ) -> None:
         failed = any(isinstance(outcome, Failure) for _, outcome in outcomes)
-        (self.warn if failed or remarks else self.say)("\n".join([summarise(verb, outcomes), *remarks]))
+        (self.warn if failed or remarks else self.say)("\n".join([summarise(verb, outcomes, noun), *remarks]))
 
 
 def beside(outputs: Outputs | None) -> Path:
@@ -149,12 +160,14 @@ def any_succeeded(outcomes: Iterable[tuple[Row, object]]) -> bool:
     return not all(isinstance(outcome, Failure) for _, outcome in outcomes)
 
 
-def remarks(extracted: Extracted, aligner: Aligner, notes: Iterable[tuple[Row, str]] | None = None) -> list[str]:
-    """On the rows that were used only in part, and the words that the lexicon lacks."""
+def remarks(
+    extracted: Extracted, aligner: Aligner, notes: Iterable[tuple[Row, str]] | None = None, aligned: bool = False
+) -> list[str]:
+    """On the rows that were used only in part, and the words that the lexicon lacks in those that were, or are, `aligned`."""
     found = summarise_notes(
         ((extracted.rows[at], note) for at, note in extracted.notes().items()) if notes is None else notes
     )
-    if unknown := unknown_words(extracted.rows, aligner):
+    if unknown := unknown_words([r for r in extracted.rows if aligned or r.aligned or r.phones or r.failure], aligner):
         listed = ", ".join(unknown[:20]) + f" and {len(unknown) - 20} more" * (len(unknown) > 20)
         found.append(f"Not in the lexicon, so pronounced by guess where possible: {listed}")
     return found
@@ -188,6 +201,7 @@ def start_job(
         learns = command in ("fit", "evaluate", "paper")
         job.refuse("--trainer.max_epochs", learns or not job.epochs, f"`{command}` fine-tunes nothing")
         job.refuse("--model.learning_rate", learns, f"`{command}` fine-tunes nothing")
+        job.refuse("--model.augmentation", learns, f"`{command}` fits nothing")
         job.refuse_idle_tuning()
         with limited_to(job.corpus.batch_mb), thread_for_each_core():
             yield given, job

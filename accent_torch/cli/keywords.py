@@ -73,7 +73,11 @@ def python_job(
             workspace.progress = progress
         job = PythonJob(corpus, device, workspace, parts, seed, None, _saved(seed, trainer, parts, corpus))
         job.inputs, job.sample_rate, job.verbose = inputs, settings.get("sample_rate"), verbose
-        job.typed = [*typed, *(f"--model.{name}" for name in _MODEL if name in settings)]
+        names = [
+            *filter(settings.__contains__, _MODEL),
+            *(f"augmentation.{own}" for own in settings.get("augmentation", ())),
+        ]
+        job.typed = [*typed, *(f"--model.{name}" for name in names)]
         if epochs:
             from accent_torch.training.command_line import quiet_trainer
 

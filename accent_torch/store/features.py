@@ -54,7 +54,9 @@ class FeatureStore(Dataset[dict[str, Tensor]]):
 
     def __init__(self, path: str | Path, name: str = "") -> None:
         sets = feature_sets(Path(path))
-        matches = [folder for folder in sets if folder.startswith(name)]
+        matches = [
+            folder for folder in sets if folder.startswith(name) and (name or not folder.startswith("Augmented"))
+        ]
         if len(matches) != 1:
             listed = "".join(f"\n  {folder}: {settings}" for folder, settings in sets.items()) or " none"
             raise InputError(f"{path}: choose one set of features with `name`. It holds:{listed}")
