@@ -70,6 +70,12 @@ def write_lines(path, objects):
     return path
 
 
+@pytest.fixture
+def any_sound(monkeypatch):
+    """Noise stands in for speech."""
+    monkeypatch.setattr(SpeechFrames, "check", lambda *_: None)
+
+
 @pytest.fixture(scope="module")
 def forms(unseen, tmp_path_factory):
     """The same four recordings in every format."""
@@ -194,6 +200,7 @@ def test_video_in_a_shard_gives_the_features_of_its_file(unseen, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "tar"])
+@pytest.mark.usefixtures("any_sound")
 def test_shards_are_read_once_in_any_order_and_not_at_all_to_resume(kind, tmp_path, monkeypatch):
     monkeypatch.setattr("accent_torch.store.digests._SETTLED_NS", 0)
     sounds, path = [flac(noise(n)) for n in range(24)], tmp_path / f"a.{kind}"
@@ -417,6 +424,7 @@ def test_lhotses_rows_hold_the_samples_that_it_loads(call, tmp_path):
     assert (row.id, row.label, row.transcript) == (part.id, "a2", "")  # its text is that of more than it holds
 
 
+@pytest.mark.usefixtures("any_sound")
 def test_lhotses_commands_urls_and_augmentations_fail_their_rows(call, tmp_path, capsys):
     cut = call[2].trim_to_supervisions(keep_overlapping=False).to_eager()[0]
     cuts = [own.to_dict() for own in (cut.resample(8000), cut.perturb_speed(1.1), cut.pad(2), cut, cut)]

@@ -42,6 +42,12 @@ def outcomes(rows, folder):
     return [getattr(result, "reason", "ok") for result in Workspace(folder).extract(SpeechFrames(), rows).results]
 
 
+@pytest.fixture
+def any_sound(monkeypatch):
+    """Noise stands in for speech."""
+    monkeypatch.setattr(SpeechFrames, "check", lambda *_: None)
+
+
 FORMS = {
     "int16": lambda s: s,
     "big-endian": lambda s: s.astype(">i2"),
@@ -111,6 +117,7 @@ def test_what_is_unclear_is_refused(inputs, rate, message):
         rows_from(inputs, rate)
 
 
+@pytest.mark.usefixtures("any_sound")
 def test_memory_starts_no_process_and_has_the_checks_of_files(tmp_path, monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", None)
     samples, turn = sound(4) / 32768, np.arange(64_000) < 32_000
@@ -130,6 +137,7 @@ def test_memory_starts_no_process_and_has_the_checks_of_files(tmp_path, monkeypa
     assert outcomes(rows_from([case for _, case in cases]), tmp_path) == [reason for reason, _ in cases]
 
 
+@pytest.mark.usefixtures("any_sound")
 def test_the_store_knows_memory_by_its_content(tmp_path):
     (tmp_path / "a.flac").write_bytes(content := encoded(sound()))
     waveforms = [(sound(), 16_000), (sound(), 16_000), (sound(), 32_000), (sound(seed=1), 16_000)]
