@@ -112,7 +112,7 @@ def test_the_precision_reaches_the_encoder(watched, encoder, precision, dtype):
         if any(torch.cpu.get_capabilities().get(f"{unit}_bf16") for unit in ("avx512", "amx"))
         else torch.float32
     )
-    assert {tensor.dtype for tensor in calls.inputs[F.linear]} == {dtype or native}
+    assert {tensor.dtype for tensor in calls.inputs[F.linear] if tensor.dim() == 3} == {dtype or native}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

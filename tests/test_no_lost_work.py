@@ -212,8 +212,8 @@ def test_every_stored_column_is_reachable_and_none_that_is_stale(corpus, encoder
         return set(accent_torch.open_store(tmp_path / "store")["a"])
 
     deep = columns("phonetic-deep", rows[0])
-    assert columns("pooled", rows[0]) == deep | {"stretches:1"} > {"segments:1"}
-    assert columns("pooled", rows[1]) == {"stretch", "swing", "stretches:1"}
+    assert columns("pooled", rows[0]) == deep | {"stretches:1"} > {"frames:1"}
+    assert columns("pooled", rows[1]) == {"stretch", "window_stretches", "stretches:1"}
 
 
 def test_the_same_content_has_the_same_key(corpus, tmp_path, decoded):
@@ -258,7 +258,7 @@ def test_a_read_only_store_is_read(corpus, tmp_path, monkeypatch, decoded):
         folds=2,
     )
     assert (metrics["scored"], sorted(store.rglob("*"))) == (24, before)
-    assert len(decoded) == 24  # for the shortcuts' cues alone
+    assert len(decoded) == 48  # for the shortcuts' cues and the harsh copies alone
 
 
 def test_a_saved_config_pins_no_accelerator(phonetic_model):

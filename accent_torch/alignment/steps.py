@@ -15,7 +15,6 @@ import torch
 from accent_torch.alignment.aligner import COLUMNS, MIN_TRAINING_SECONDS, Aligner
 from accent_torch.alignment.recogniser import Transcriber
 from accent_torch.alignment.second_opinion import confirmed
-from accent_torch.data.given_phones import alignment_names
 from accent_torch.data.manifest import Row
 from accent_torch.errors import Failure, InputError
 from accent_torch.extraction.passes import End, Pass
@@ -61,7 +60,7 @@ def _training_sample(workspace: Workspace, aligner: Aligner, rows: Sequence[Row]
     order: list[tuple[int, int, Row]] = []
     for row in sorted(
         (row for row in rows if not row.failure),
-        key=lambda row: digest_of([row.speaker, alignment_names(row)[0], row.start]),
+        key=lambda row: digest_of([row.speaker, row.start]),
     ):
         turns[row.speaker] += 1
         order.append((turns[row.speaker], len(order), row))

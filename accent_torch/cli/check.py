@@ -16,6 +16,10 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument("--data.manifest", help="The same.")
     parser.add_argument("--data.tier", default="", help="The TextGrid tier that holds the phones.")
     parser.add_argument("--data.channel", help="For rows without a `channel` cell: 0, 1 and so on, or mix.")
+    add_label_options(parser)
+
+
+def add_label_options(parser: ArgumentParser) -> None:
     parser.add_argument("--data.columns", type=dict[str, str | None] | None, help="The corpus's own column names.")
     parser.add_argument("--data.labels", type=dict[Any, Any] | str | None, help="Maps the corpus's labels to classes.")
     parser.add_argument("--data.min_speakers", type=int, default=0, help="Leaves out classes with fewer speakers.")

@@ -163,7 +163,7 @@ def any_succeeded(outcomes: Iterable[tuple[Row, object]]) -> bool:
 def remarks(
     extracted: Extracted, aligner: Aligner, notes: Iterable[tuple[Row, str]] | None = None, aligned: bool = False
 ) -> list[str]:
-    """On the rows that were used only in part, and the words that the lexicon lacks in those that were, or are, `aligned`."""
+    """On the rows that were used only in part, and the unknown words of the aligned ones, or of all if `aligned`."""
     found = summarise_notes(
         ((extracted.rows[at], note) for at, note in extracted.notes().items()) if notes is None else notes
     )

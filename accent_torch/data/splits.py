@@ -1,6 +1,8 @@
 """Divide rows by speaker, balanced by class and gender. No speaker is ever on two sides."""
 
+import itertools
 import random
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -158,3 +160,12 @@ def plan(rows: Sequence[Row], protocol: Protocol, folds: int, seed: int) -> tupl
         raise InputError("--folds must be 2 or more.")
     hands = deal(rows, folds if protocol == "kfold" else len(rows), seed)
     return [row._replace(split="") for row in rows], CrossValidation(hands)
+
+
+def in_turns(rows: Sequence[Row], indices: Iterable[int]) -> list[int]:
+    """An order in which the classes take turns, and within them the speakers. File names have no part in it."""
+    order = sorted(indices, key=lambda index: zlib.crc32(rows[index].speaker.encode(errors="replace")))
+    for column in ("speaker", "label"):
+        turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+        order.sort(key={index: next(turns[getattr(rows[index], column)]) for index in order}.__getitem__)
+    return order

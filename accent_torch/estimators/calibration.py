@@ -9,6 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from accent_torch.estimators.fitted import Fitted
+from accent_torch.transfer import upload
 
 _UNKNOWN_SHARE = 0.05  # of the recordings that a model is given
 
@@ -84,12 +85,12 @@ class Calibration(Fitted):
         start = torch.cat([curve[:2].log(), curve.new_tensor([-2.0, -1.0] + [-3.0] * count)])
         free, trial = start.clone().requires_grad_(), Calibration()
 
-        def adopt(model: Calibration, values: Tensor) -> None:
-            model.curve, model.caution = torch.cat([values[:2].exp(), curve[2:]]), values[4:].exp()
+        def adopt(model: Calibration, values: Tensor, largest: Tensor) -> None:
+            model.curve, model.caution = torch.cat([values[:2].exp(), largest]), values[4:].exp()
             model.unknown = torch.stack([values[2], values[3].exp()])[: 2 * bool(share)]
 
         def loss() -> Tensor:
-            adopt(trial, free)
+            adopt(trial, free, curve[2:])
             total = -(1 - share) * (trial(scores, amounts, departures) * targets).sum()
             if share:
                 rest = trial(scores[others].view(-1, classes - 1), amounts, departures)
@@ -98,10 +99,10 @@ class Calibration(Fitted):
             (free.grad,) = torch.autograd.grad(total, free)
             return total
 
-        with torch.enable_grad():
+        with torch.enable_grad(), torch.device("cpu"):
             torch.optim.LBFGS([free], max_iter=100, tolerance_change=1e-12, line_search_fn="strong_wolfe").step(loss)
-        adopt(self, free.detach())
-        return self.to(device, non_blocking=True)
+        adopt(self, upload(free.detach(), device), self.curve[2:])
+        return self
 
     def forward(
         self,

@@ -22,6 +22,10 @@ class Fitted(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(lambda tensor: tensor if tensor.dtype == torch.uint8 else fn(tensor), recurse)
 
+    def compact(self) -> Self:
+        """Give each buffer plain memory of its own. `torch.export.save` fails on some views."""
+        return self._apply(lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format))
+
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
         for name in self._fitted:
             if prefix + name in state_dict:

@@ -236,7 +236,7 @@ class SpeechEncoder(SoundFrontEnd):
 def band_limited(waveforms: Float[Tensor, "window sample"], high_hz: float) -> Float[Tensor, "window sample"]:
     """Faded out over the 200 Hz below `high_hz`."""
     spectra = torch.fft.rfft(waveforms)
-    hertz = torch.arange(spectra.shape[1], device=waveforms.device) * RATE / waveforms.shape[1]
+    hertz = torch.arange(spectra.shape[1], device=waveforms.device) * (1 / (waveforms.shape[1] * (1 / RATE)))
     return torch.fft.irfft(spectra * (((high_hz - hertz) / 200).clamp(0, 1) * (hertz > 20)), waveforms.shape[1])
 
 

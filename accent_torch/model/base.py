@@ -81,7 +81,7 @@ class Model(Fitted, ABC):
 
     def warm(self) -> Self:
         """Build the networks that `forward` needs, which cannot be done while it is being traced."""
-        self._module = (self.as_module(),) if takes_waveforms(self.streams) else ()
+        self._module = (self.compact().as_module(),) if takes_waveforms(self.streams) else ()
         return self
 
     def forward(self, waveforms: Float[Tensor, "*item sample"]) -> Float[Tensor, "*item class"]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from accent_torch.alignment import steps
 from accent_torch.alignment.aligner import Aligner
 from accent_torch.data.manifest import Row
-from accent_torch.data.splits import tuning_folds
+from accent_torch.data.splits import in_turns, tuning_folds
 from accent_torch.errors import Failure, InputError
 from accent_torch.estimators.calibration import Calibration, smoothed
 from accent_torch.estimators.novelty import Distance, Trend
@@ -22,7 +22,7 @@ from accent_torch.frontends.augmentation import Augmentation, Copy
 from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.heads import Head, Targets
 from accent_torch.model.base import Model, Outcome
-from accent_torch.model.out_of_fold import OTHER_TEXT, PART, WHOLE, HeldBack, measure_novelty
+from accent_torch.model.out_of_fold import OTHER_TEXT, PART, WHOLE, HeldBack
 from accent_torch.ops.memory import within_memory
 from accent_torch.ragged import Batch, Ragged
 from accent_torch.store.features import Batches
@@ -32,7 +32,7 @@ from accent_torch.transfer import upload
 _HARSH_ROWS = 150
 _LEFT_OUT = Failure("not needed")
 _WEIGHTS = (0.35, 0.35, 0.15, 0.15)  # of each kind of case in the calibration
-_OTHER_LANGUAGE = 2.1  # standard deviations above the distance of another text in the same language
+_OTHER_LANGUAGE = 3.1  # standard deviations above the distance of another text in the same language
 _LEAST_CASES = 50  # to know that distance from
 _NOT_ITS_LANGUAGE = Failure(
     "other language", "it does not sound like the model's language, or is too distorted to tell"
@@ -61,7 +61,11 @@ class Classifier(Model):
         frontend.columns(head.fitting_columns)  # refuses a pair that does not go together
         self.frontend, self.head, self.aligner = frontend, head, aligner or Aligner()
         self.augmentation, self.calibration, self.distance = augmentation or Augmentation(), Calibration(), Distance()
-        self.usual, self.on_other_text = Trend(), Trend()  # the novelty of held-back speakers
+        self.language, self.usual, self.on_other_text = (
+            Distance(),
+            Trend(),
+            Trend(),
+        )  # the novelty of held-back speakers
         self.out_of_fold: dict[int, Tensor] = {}  # training rows' log probabilities from heads solved without them
 
     @property
@@ -101,7 +105,7 @@ class Classifier(Model):
             workspace.extract(frontend.changed(copy(n)), rows, columns, f"Copy {n + 1} of {count}")
             for n in range(count)
         ]
-        few = sorted(corpus.keys(), key=lambda index: digest_of(rows[index].id))[:_HARSH_ROWS]
+        few = in_turns(rows, corpus.keys())[:_HARSH_ROWS]
         harsh = workspace.extract(
             frontend.changed(copy(0, True)), [rows[i] for i in few], columns, "In noise and halls"
         )
@@ -171,6 +175,7 @@ class Classifier(Model):
         measured = cases.take(usual & ~cases.novelty.isnan().any(1))
         self.usual.fit(measured.novelty, measured.amounts)
         if self.head.knows_language and len(other.rows) >= _LEAST_CASES:
+            self.language = held.language
             self.on_other_text.fit(other.novelty[:, :1], other.amounts)
         departures = self._departures(cases.novelty, cases.amounts).nan_to_num()
         self.calibration.fit(means[usual], cases.amounts[usual], truth[usual])
@@ -187,10 +192,10 @@ class Classifier(Model):
         scores = self.head.evidence(batch) if self.calibration.curve.numel() else self.head(batch)
         departures, foreign = scores[:, :0].double(), amounts < 0
         if self.usual.fitted:
-            novelty = measure_novelty(self.head, self.distance, batch)
-            departures = self._departures(novelty, amounts)
+            vectors = self.head.embedding(batch)
+            departures = self._departures(torch.cat([self.distance(vectors), self.head.novelty(batch)], 1), amounts)
             if self.on_other_text.fitted:
-                foreign = self.on_other_text(novelty[:, :1], amounts)[:, 0] > _OTHER_LANGUAGE
+                foreign = self.on_other_text(self.language(vectors)[:, :1], amounts)[:, 0] > _OTHER_LANGUAGE
         return Evidence(scores, amounts, departures, foreign)
 
     def log_probabilities(

@@ -1,8 +1,7 @@
 """Scores of held-back speakers under each change that a model will meet, from heads that were solved without them."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from functools import cached_property
 from typing import NamedTuple
@@ -12,12 +11,13 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from accent_torch.data.splits import in_turns
 from accent_torch.estimators.novelty import Distance
+from accent_torch.estimators.sampling import balanced_sample
 from accent_torch.extraction.workspace import Extracted
 from accent_torch.heads.base import Head, Scorer, Targets
 from accent_torch.model.examples import HARSH, Example, Examples, long_enough, whole, windows
-from accent_torch.ragged import Batch, Ragged
-from accent_torch.store.shards import digest_of
+from accent_torch.ragged import Ragged
 from accent_torch.transfer import upload
 
 WHOLE, PART, CHANGED, OTHER_TEXT = range(4)  # the kinds of case
@@ -46,15 +46,12 @@ class Embedded(NamedTuple):
         return Distance().fit(self.vectors[final], self.harsh[final])
 
 
-def measure_novelty(head: Head, distance: Distance, batch: Batch) -> Float[Tensor, "item measure"]:
-    return torch.cat([distance(head.embedding(batch)), head.novelty(batch)], 1).double()
-
-
 class HeldBack:
     """A head as it was last solved on a corpus, whose `targets` are those of the rows that have not failed."""
 
     def __init__(self, head: Head, corpus: Extracted, targets: Targets, seed: int) -> None:
         self.head, self.corpus, self.targets, self.seed = head, corpus, targets, seed
+        self.language = Distance()  # once there are cases of another text: the head's own, comparable with theirs
         self.places = {row: place for place, row in enumerate(corpus.keys())}
         self.fold_of = dict(zip(self.places, targets.folds.tolist(), strict=True))
         self.copies = range(1, 1 + len(corpus.copies) * bool(head.window_rows))
@@ -84,14 +81,10 @@ class HeldBack:
         return Embedded(torch.cat([head.embedding(batch) for batch in batches]).nan_to_num(), harsh, targets)
 
     def _rows(self, folds: Iterable[int]) -> set[int]:
-        """By a hash of the id, so the streams of a fused model take the same. Classes take turns, so none is lost."""
-        folds, rows = set(folds), self.corpus.rows
-        held = sorted(
-            (row for row, fold in self.fold_of.items() if fold in folds), key=lambda at: digest_of(rows[at].id)
+        folds = set(folds)
+        return set(
+            in_turns(self.corpus.rows, (row for row, fold in self.fold_of.items() if fold in folds))[:_MOST_ROWS]
         )
-        turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
-        turn = {row: next(turns[rows[row].label]) for row in held}
-        return set(sorted(held, key=turn.__getitem__)[:_MOST_ROWS])
 
     def _excerpts(self, entries: Sequence[Example]) -> list[Example]:
         random, found = np.random.default_rng(self.seed), []
@@ -117,7 +110,11 @@ class HeldBack:
     def _score(self, head: Head, scorer: Scorer, distance: Distance, kinds: dict[int, list[Example]]) -> list[Cases]:
         examples = sorted((example, kind) for kind, own in kinds.items() for example in own)
         found = [
-            (scorer(batch).double(), head.amounts(batch).double(), measure_novelty(head, distance, batch))
+            (
+                scorer(batch).double(),
+                head.amounts(batch).double(),
+                torch.cat([distance(head.embedding(batch)), head.novelty(batch)], 1).double(),
+            )
             for batch in self.lesson([example for example, _ in examples])[0]
         ]
         names = upload([(example.row, kind) for example, kind in examples], head.device, torch.long)
@@ -131,12 +128,12 @@ class HeldBack:
             with torch.enable_grad():
                 scorer = self.head.without_fold(fold, batches, targets, self.seed)
             found += self._score(self.head, scorer, embedded.distance(without=fold), own)
-        found += self._on_other_text(folds[: max(1, 2 * len(folds) // 5)]) if self.head.learns_text else []
+        found += self._on_other_text(folds[: max(1, 2 * len(folds) // 5)], embedded) if self.head.learns_text else []
         cases = Cases(*map(torch.cat, zip(*found, strict=True)))
         cases = cases.take((cases.amounts > 0) & (cases.scores.sum(1) + cases.novelty.sum(1)).isfinite())
         return self._with_speakers(cases) if self.head.summed else cases
 
-    def _on_other_text(self, folds: Sequence[int]) -> list[Cases]:
+    def _on_other_text(self, folds: Sequence[int], embedded: Embedded) -> list[Cases]:
         """A head that has heard only the first half of the others' recordings scores the second half of these."""
 
         def heard(examples: Iterable[Example]) -> list[Example]:
@@ -150,8 +147,12 @@ class HeldBack:
         self.head.forget()
         with torch.enable_grad():
             (other := deepcopy(self.head)).refit(batches, targets, self.seed)
-        distance = self.embedded(other, heard(self.familiar)).distance()
-        return self._score(other, other.evidence, distance, {OTHER_TEXT: unheard})
+        halves = self.embedded(other, heard(self.familiar))
+        # Distances shrink as a sample grows, so those that are compared come from the same speakers and as many items.
+        alike = embedded.targets.final & ~torch.isin(embedded.targets.folds, upload(list(folds), self.head.device))
+        alike = balanced_sample(0 * alike, alike, int(halves.targets.final.sum()), self.seed)
+        self.language = Distance().fit(embedded.vectors[alike], embedded.harsh[alike])
+        return self._score(other, other.evidence, halves.distance(), {OTHER_TEXT: unheard})
 
     def _with_speakers(self, cases: Cases) -> Cases:
         """Add a case for each speaker of several recordings, as if they were one. The scores are sums."""

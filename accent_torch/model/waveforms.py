@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from accent_torch.model.classifier import Classifier
 
 _MARGIN = 4 * GRAIN
-_SCORING = ("head", "calibration", "distance", "usual", "on_other_text")
+_SCORING = ("head", "calibration", "distance", "language", "usual", "on_other_text")
 
 
 def takes_waveforms(streams: Sequence["Classifier"]) -> bool:
@@ -54,7 +54,7 @@ class WaveformClassifier(nn.Module):
         self.device, self.detector = frontend.device, deepcopy(speech_detector(RATE, frontend.device))
         (scorer := copy(classifier))._buffers, scorer._module = {}, ()
         scorer._modules = {name: deepcopy(part) for name, part in classifier.named_children() if name in _SCORING}
-        self.column = scorer.head.columns[0]
+        self.column = scorer.compact().head.columns[0]
         self.depth = frontend.layers([self.column])[self.column]
         network = frontend.network(self.depth, dtype)
         assert isinstance(network, WhisperEncoder)

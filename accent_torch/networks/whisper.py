@@ -43,7 +43,7 @@ class WhisperEncoder:
         }
         with torch.device("cpu"):
             filters = melscale_fbanks(201, 0, 8000, config["num_mel_bins"], 16_000, "slaney", "slaney")
-        self.filters, self.window = upload(filters.T, device), torch.hann_window(400, device=device)
+        self.filters, self.window = upload(filters.T.contiguous(), device), torch.hann_window(400, device=device)
         self.bytes_per_second = 50 * (24 * config["d_model"] + 2 * dtype.itemsize * config["encoder_ffn_dim"]) + 400_000
 
     def inputs(

@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize_scalar
+from scipy.spatial.distance import cdist
 
 from accent_torch.estimators.calibration import Calibration, best_scale, best_weights, smoothed
+from accent_torch.estimators.novelty import Distance, Trend
 
 
 def evidence(count, amounts, between=1.0, within=30.0):
@@ -49,3 +51,40 @@ def test_fusion_adds_independent_evidence_and_shares_repeated_evidence():
     assert best_weights(torch.stack([first, second]), truth).tolist() == pytest.approx([1, 1], abs=0.11)
     assert best_weights(torch.stack([first, first]), truth).tolist() == pytest.approx([0.5, 0.5], abs=0.11)
     assert best_weights(torch.stack([first, noise]), truth).tolist() == pytest.approx([1, 0], abs=0.11)
+
+
+def test_it_learns_how_departures_weaken_the_evidence():
+    count = 6000
+    labels, departures = torch.randint(2, (count,)), torch.rand(count, 2).double() * 3
+    strength = (-0.5 * departures[:, 0]).exp()  # the second measure means nothing
+    means = (1 - 2 * labels) * strength + torch.randn(count)
+    scores, amounts, truth = torch.stack([means, -means], 1), torch.full((count,), 50.0), F.one_hot(labels).double()
+    calibration = Calibration().fit(scores, amounts, truth).refine(scores, amounts, departures, truth, count)
+    assert calibration.caution.tolist() == pytest.approx([0.5, 0], abs=0.07)
+    found = calibration(scores, amounts, departures).exp()[:, 0]
+    assert (found - (2 * strength * means).sigmoid()).abs().mean() < 0.02
+
+
+@given(st.integers(0, 999), st.integers(3, 6))
+def test_doubt_about_an_unknown_class_changes_no_decision(seed, classes):
+    torch.manual_seed(seed)
+    labels, amounts, departures = torch.arange(30) % classes, torch.rand(30) * 100 + 1, torch.rand(30, 1).double()
+    scores, truth = torch.randn(30, classes) + 2 * F.one_hot(labels), smoothed(labels, classes, 30)
+    calibration = Calibration().fit(scores, amounts, truth).refine(scores, amounts, departures, truth, 30)
+    found = calibration(scores, amounts, departures).exp()
+    assert found.argmax(1).equal(scores.argmax(1))
+    torch.testing.assert_close(found.sum(1), torch.ones(30).double())
+
+
+def test_the_distance_matches_scipy_and_the_trend_numpy(device):
+    rows, amounts = torch.randn(500, 4) @ torch.randn(4, 4), torch.rand(500) * 50 + 1
+    covariance = np.cov(rows.T, bias=True) * (0.99 + 0.01 * np.eye(4))
+    expected = cdist(rows, rows.mean(0)[None], "mahalanobis", VI=np.linalg.inv(covariance))[:, 0] ** 2 / 4
+    harsh = rows[:, 0] > rows[:, 0].median()
+    found = Distance().fit(rows.to(device), harsh.to(device))(rows.to(device)).cpu()
+    np.testing.assert_allclose(found[:, 0].exp(), expected, rtol=1e-2)
+    assert found[harsh, 1].mean() > 0.5 > -0.5 > found[~harsh, 1].mean()
+    measure = rows[:, 0] - amounts.log()
+    residuals = measure.numpy() - np.polyval(np.polyfit(amounts.log(), measure, 1), amounts.log())
+    trend = Trend().fit(measure[:, None], amounts)
+    np.testing.assert_allclose(trend(measure[:, None], amounts)[:, 0], residuals / residuals.std(), atol=1e-2)

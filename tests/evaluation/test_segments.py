@@ -22,7 +22,7 @@ def test_curve_and_contrasts(corpus, tmp_path):
     classifier.fit(extracted.take(range(12)))
     with torch.device("meta"):  # a tensor made without naming its device would fail
         tally = merged(tally_segments(classifier, extracted.take(part)) for part in (range(12, 17), range(17, 24)))
-    (batch,) = segment_batches(classifier, extracted.take(range(12, 24)))
+    (batch,) = segment_batches(classifier.head, extracted.take(range(12, 24)))
     scores, labels = classifier.head.segment_scores(batch), np.array([row.label == "b" for row in rows[12:]])
     odds = np.array([(own[:, 1] - own[:, 0]).numpy() for own in scores.unbind()])  # (recording, 24)
 

@@ -11,6 +11,7 @@ from support import assert_same, evaluate, features, read_csv, records, run, wri
 from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.errors import InputError
 from accent_torch.frontends import SpeechEncoder
+from accent_torch.frontends.encoder import band_limited, levelled
 from accent_torch.networks.pretrained import ModelFiles, build_network
 from accent_torch.ops.precision import full_precision
 
@@ -55,7 +56,8 @@ def test_means_cover_the_right_frames_whatever_the_batch(encoder, corpus):
     for row, found in zip(rows, together, strict=True):
         assert_same(features(frontend, [row], columns)[0], found, 5e-3)
     (window,) = frontend.reader()(rows[3])
-    layers = network(encoder, 3)(frontend._in_band(torch.from_numpy(window.samples)[None]))
+    heard = band_limited(torch.from_numpy(window.samples)[None], 3800)
+    layers = network(encoder, 3)(levelled(heard, heard.std()))
     first, stop = np.round((together[3]["time"][2] - 1) * 50).astype(int)
     second, last = (F.layer_norm(layer[0], (16,)) for layer in layers[1:])
     np.testing.assert_allclose(together[3]["segments:2"][2], second[first:stop].mean(0), atol=5e-3)
