@@ -9,6 +9,7 @@ from support import (
     read_csv,
     records,
     run,
+    sound_of,
     with_transcripts,
     write_audio,
     write_records,
@@ -24,6 +25,7 @@ from accent_torch.cli.recipes import shipped_recipes
 from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.estimators.kmeans import lloyd
 from accent_torch.frontends import MouthFeatures, SpeechEncoder
+from accent_torch.networks.speech_detector import speech_detector
 
 GPU = standin.DEVICE
 # The launches and syncs of `extract`, `fit` and `predict`, on 12 recordings.
@@ -58,6 +60,7 @@ def test_recipes(recipe, corpus, encoder, tmp_path):
         "fit": settings | {"out": tmp_path},
         "predict": {"ckpt_path": tmp_path / "model.ckpt", "out": tmp_path / "p.csv"},
     }
+    speech_detector(16_000, GPU)  # its weights travel once, and not beside other work
     for (command, options), limits in zip(commands.items(), BUDGETS[recipe], strict=True):
         with standin.counting() as counts:
             assert run(command, **options, **data) == 0
@@ -90,13 +93,14 @@ def test_the_tracker(real_data):
         np.testing.assert_allclose(own["landmarks"], exact["landmarks"], atol=0.5)
 
 
-def speech(folder, seconds):
-    beat = np.sin(np.arange(320_000) / 2000) ** 2 * np.random.default_rng(0).normal(0, 0.1, 320_000)
-    return [Row(str(s), str(write_audio(folder / f"{s}.wav", beat[: int(s * 16_000)]))) for s in seconds]
+def speech(corpus, folder, seconds):
+    sound = np.tile(sound_of(records(corpus)[0])[6400:-6400], 8)
+    return [Row(str(s), str(write_audio(folder / f"{s}.wav", sound[: int(s * 16_000)]))) for s in seconds]
 
 
-def test_26_windows_of_different_lengths_take_at_most_three_batches(encoder, tmp_path):
-    rows, frontend = speech(tmp_path, np.linspace(1, 19.75, 26)), SpeechEncoder(encoder, segments=False).to(GPU)
+def test_26_windows_of_different_lengths_take_at_most_three_batches(corpus, encoder, tmp_path):
+    rows = speech(corpus, tmp_path, np.linspace(1, 19.75, 26))
+    frontend = SpeechEncoder(encoder, segments=False).to(GPU)
     features(frontend, rows[:1], ["stretches:1"], precision=None)
     with standin.counting() as counts:
         features(frontend, rows, ["stretches:1"], precision=None)
@@ -104,8 +108,8 @@ def test_26_windows_of_different_lengths_take_at_most_three_batches(encoder, tmp
     assert_within(counts, 1300, 2)
 
 
-def test_transcribing(tmp_path):
-    rows, recogniser = speech(tmp_path, [1, 2, 3]), Transcriber(write_whisper(tmp_path / "whisper"))
+def test_transcribing(corpus, tmp_path):
+    rows, recogniser = speech(corpus, tmp_path, [1, 2, 3]), Transcriber(write_whisper(tmp_path / "whisper"))
     expected = features(Transcriber(recogniser.model), rows)
     with standin.counting() as counts:
         found = features(recogniser.to(GPU), rows)
