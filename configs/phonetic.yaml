@@ -13,3 +13,4 @@ model:
       rhythm: true
       saturation: 1.5
       contexts: false
+      unfamiliar: 0.3

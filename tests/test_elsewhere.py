@@ -34,9 +34,8 @@ def test_predicting_needs_only_the_encoder_and_says_which_sounds_decided(fitted,
     fitted["phonetic-deep"].save(model := tmp_path / "model.ckpt")
     for step in ("transcribe", "align"):
         monkeypatch.delattr(f"accent_torch.alignment.steps.{step}")
-    rows = [
-        {"path": row["path"], "transcript": "wrong words" * (n % 2)} for n, row in enumerate(own := records(corpus)[:4])
-    ]
+    own = records(corpus)[:4]
+    rows = [{"path": row["path"], "transcript": "wrong words" * (n % 2)} for n, row in enumerate(own)]
     assert [row["predicted"] for row in predicted(model, rows, tmp_path)] == [row["label"] for row in own]
     bare = write_records(tmp_path / "bare.csv", [rows[0] | {"id": "a"}])
     assert run("explain", ckpt_path=model, data_manifest=bare, out=tmp_path) == 0

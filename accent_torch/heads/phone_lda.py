@@ -47,6 +47,7 @@ class PhoneLDA(Phonewise):
         saturation: A phone that occurs n times in a recording counts as n / (n + saturation), since its tokens share
             the speaker's habits. With null, every segment counts the same.
         contexts: Use the attributes of the phones on either side. Learnt from one text, they mislead on another.
+        unfamiliar: A segment's weight is multiplied by this for each neighbour that its phone did not have in training.
     """
 
     tunable: ClassVar[Mapping[str, Any]] = {"shrinkages": constraints.unit_interval, "votes": constraints.positive}
@@ -69,13 +70,16 @@ class PhoneLDA(Phonewise):
         rhythm: bool = False,
         saturation: float | None = None,
         contexts: bool = True,
+        unfamiliar: float = 1.0,
     ) -> None:
         super().__init__(saturation, min_segments, "typical", "spread", "selected", "shrinkages", "pairs")
         if not all(0 <= fraction <= 1 for fraction in (shrinkage, pooling, set_size or 0)):
             raise InputError("set_size, shrinkage and pooling lie between 0 and 1.")
+        if not 0 < unfamiliar <= 1:
+            raise InputError("unfamiliar is above 0, and at most 1.")
         self.set_size, self.normalise, self.shrinkage = set_size, normalise, shrinkage
         self.pooling, self.f0, self.standardise, self.rhythm = pooling, f0, standardise, rhythm
-        self.contexts, self.lda = contexts, LDA()
+        self.contexts, self.unfamiliar, self.lda = contexts, unfamiliar, LDA()
 
     @property
     def columns(self) -> list[str]:
@@ -129,9 +133,11 @@ class PhoneLDA(Phonewise):
 
     def novelty(self, batch: Batch) -> Float[Tensor, "item 1"]:
         """The share of its phones that follow another as they did not in training. It is high on another text."""
+        return self._unseen(batch).mean()[:, None]
+
+    def _unseen(self, batch: Batch) -> Ragged:
         pairs = self._pairs(batch)
-        unseen = ~self.pairs.flatten()[pairs.values] & (pairs.steps() > 0)
-        return pairs.with_values(unseen.float()).mean()[:, None]
+        return pairs.with_values((~self.pairs.flatten()[pairs.values] & (pairs.steps() > 0)).float())
 
     def _learn_pairs(self, batches: Iterable[Batch], targets: Targets) -> None:
         counts = self.votes.new_zeros(len(self.votes), len(self.votes))
@@ -244,7 +250,12 @@ class PhoneLDA(Phonewise):
 
     def _scores(self, lda: LDA, batch: Batch) -> Ragged:
         vectors, groups = self.segment_vectors(batch)
-        return self._weighted(batch["phone"].with_values(groups), lda(vectors, self.routes[groups].clamp(min=0)))
+        scores = lda(vectors, self.routes[groups].clamp(min=0))
+        if self.unfamiliar < 1:
+            unseen = self._unseen(batch)
+            weights = unseen.with_values(self.unfamiliar ** (unseen.values + unseen.values.roll(-1)))
+            scores = scores * (weights.values / weights.mean()[weights.owners])[:, None]
+        return self._weighted(batch["phone"].with_values(groups), scores)
 
     def segment_scores(self, batch: Batch) -> Ragged:
         return self._scores(self.lda, batch)

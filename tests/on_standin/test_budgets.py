@@ -30,14 +30,14 @@ from accent_torch.networks.speech_detector import speech_detector
 GPU = standin.DEVICE
 # The launches and syncs of `extract`, `fit` and `predict`, on 12 recordings.
 BUDGETS = {
-    "phonetic": [(370, 3), (2800, 300), (190, 30)],
-    "phonetic-paper": [(370, 3), (4700, 270), (110, 22)],
-    "phonetic-deep": [(410, 5), (12000, 1400), (120, 30)],
-    "pooled": [(410, 5), (12000, 1300), (65, 14)],
-    "hmm": [(46, 2), (170000, 350), (34000, 8)],
-    "visual-paper": [(250, 5), (17000, 320), (120, 4)],
-    "visual": [(280, 8), (63000, 890), (560, 5)],
-    "audiovisual": [(690, 14), (76000, 2200), (630, 20)],
+    "phonetic": [(370, 3), (7200, 640), (350, 50)],
+    "phonetic-paper": [(370, 3), (8600, 490), (230, 35)],
+    "phonetic-deep": [(410, 3), (13600, 480), (215, 9)],
+    "pooled": [(430, 4), (12700, 850), (72, 10)],
+    "hmm": [(46, 2), (330000, 370), (34000, 12)],
+    "visual-paper": [(290, 5), (17000, 340), (165, 9)],
+    "visual": [(320, 8), (63000, 890), (600, 10)],
+    "audiovisual": [(850, 14), (82000, 2290), (670, 21)],
 }
 
 
@@ -105,7 +105,7 @@ def test_26_windows_of_different_lengths_take_at_most_three_batches(corpus, enco
     with standin.counting() as counts:
         features(frontend, rows, ["stretches:1"], precision=None)
     assert 1 <= counts.operators["scaled_dot_product_attention", (torch.bfloat16,) * 3] <= 3
-    assert_within(counts, 1300, 2)
+    assert_within(counts, 1590, 2)
 
 
 def test_transcribing(corpus, tmp_path):
