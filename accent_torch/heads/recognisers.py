@@ -23,6 +23,7 @@ from accent_torch.phonetics.units import phone_families, phone_states
 from accent_torch.ragged import Batch, Ragged, ranges
 
 _SCALE = 0.25
+_PAUSE_FRAMES = 20  # kept on either side of the sound
 _STRETCH_FRAMES = 500  # recordings are scored in stretches, so that one long one does not hold up the batch
 
 
@@ -32,17 +33,18 @@ class PhoneRecognisers(Head):
     Args:
         components: Gaussians in each state.
         strength: Each accent's means are adapted from those of all accents, which count as this many frames.
+        pauses: Score long pauses too, and count them as speech.
     """
 
     summed, least_amount, least_crop = True, 50, 50
     means: Tensor  # (class, state, component, dim)
     bigrams: Tensor  # (class, phone + 1, phone + 1), the pause last
 
-    def __init__(self, components: int = 8, strength: float = 16.0) -> None:
+    def __init__(self, components: int = 8, strength: float = 16.0, pauses: bool = False) -> None:
         super().__init__("means", "bigrams")
         if components < 1 or strength <= 0:
             raise InputError("components and strength must be positive.")
-        self.components, self.strength = components, strength
+        self.components, self.strength, self.pauses = components, strength, pauses
         self.shared = Mixtures()
 
     @property
@@ -101,12 +103,24 @@ class PhoneRecognisers(Head):
         others = torch.arange(len(self._pairs), device=self.device) != fold + 1
         return partial(self._likelihoods, *self._adapt(self._statistics[others].sum(0), self._pairs[others].sum(0)))
 
+    def _heard(self, batch: Batch) -> Ragged:
+        """The features, without the inside of long pauses."""
+        frames, quiet = hmm_features(batch["cepstra"])
+        if self.pauses:
+            return frames
+        sounding, (first, last), now = F.pad((~quiet).cumsum(0), (1, 0)), frames.bounds(), frames.positions()
+        near = sounding[(now + _PAUSE_FRAMES).minimum(last) + 1] - sounding[(now - _PAUSE_FRAMES).maximum(first)]
+        return frames.select((near > _PAUSE_FRAMES // 4) | (now == first))
+
+    def amounts(self, batch: Batch) -> Float[Tensor, " item"]:
+        return self._heard(batch).lengths
+
     def forward(self, batch: Batch) -> Float[Tensor, "item class"]:
         return self._likelihoods(self.means, self.bigrams, batch)
 
     @full_precision()
     def _likelihoods(self, all_means: Tensor, bigrams: Tensor, batch: Batch) -> Float[Tensor, "item class"]:
-        frames = hmm_features(batch["cepstra"])[0]
+        frames = self._heard(batch)
         counts = (frames.lengths + _STRETCH_FRAMES - 1) // _STRETCH_FRAMES
         stretches = ranges(torch.zeros_like(counts), counts)
         lengths = (frames.lengths[stretches.owners] - stretches.values * _STRETCH_FRAMES).clamp(max=_STRETCH_FRAMES)

@@ -40,16 +40,16 @@ def _aligner(description: dict[str, Any]) -> Aligner:
     return Aligner.from_description(description | {"lexicon": None})  # never a file of the checkpoint's choosing
 
 
-def _frontend(description: dict[str, Any]) -> dict[str, Any]:
-    """Before format 3, an encoder heard the pauses."""
-    return {"pauses": True} | description if description["name"] == "SpeechEncoder" else description
+def _with_pauses(description: dict[str, Any]) -> dict[str, Any]:
+    """Before format 3, these two heard the pauses."""
+    return ({"pauses": True} if description["name"] in ("SpeechEncoder", "PhoneRecognisers") else {}) | description
 
 
 def _model(checkpoint: dict[str, Any]) -> Model:
     streams = [
         Classifier(
-            FrontEnd.from_description(_frontend(checkpoint[prefix + "frontend"])),
-            Head.from_description(checkpoint[prefix + "head"]),
+            FrontEnd.from_description(_with_pauses(checkpoint[prefix + "frontend"])),
+            Head.from_description(_with_pauses(checkpoint[prefix + "head"])),
             _aligner(checkpoint[prefix + "aligner"]),
         )
         for prefix in _PREFIXES
