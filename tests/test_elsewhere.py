@@ -168,7 +168,7 @@ def test_a_real_model_doubts_noise_and_refuses_other_languages(real_data):
 
 def test_room_tone_changes_no_probability_of_the_hmm(corpus, store, unseen):
     model = accent_torch.fit("hmm", corpus, head={"components": 1}, store=store)
-    sounds, tone = [sound_of(row) for row in records(unseen)], np.random.default_rng(0).normal(0, 3e-4, 45 * 16_000)
+    sounds, tone = [sound_of(row) for row in records(unseen)], np.random.default_rng(0).normal(0, 2e-3, 45 * 16_000)
     plain, longer = (
         probabilities(model.predict(own, sample_rate=16_000)) for own in (sounds, [np.r_[s, tone] for s in sounds])
     )

@@ -48,8 +48,10 @@ def detect(signals: Ragged, sample_rate: int) -> list[Activity]:
     return [by_index[index][:, :count] for index, count in enumerate(counts)]
 
 
-def near_speech(probabilities: Float[Tensor, "item chunk"], frames: int) -> Bool[Tensor, "item frame"]:
-    """Which of the first 40 ms frames lie in speech, or within 0.16 s of it."""
+def near_speech(
+    probabilities: Float[Tensor, "item chunk"], frames: int, seconds: float = FRAME_SECONDS
+) -> Bool[Tensor, "item frame"]:
+    """Which of the first frames, of this length, lie in speech, or within 0.16 s of it."""
     near = F.pad(probabilities > _LEAST_PROBABILITY, (_MARGIN_CHUNKS,) * 2).unfold(1, 2 * _MARGIN_CHUNKS + 1, 1).any(2)
-    centres = (torch.arange(frames, device=near.device) + 0.5) * (FRAME_SECONDS / CHUNK_SECONDS)
+    centres = (torch.arange(frames, device=near.device) + 0.5) * (seconds / CHUNK_SECONDS)
     return near[:, centres.long().clamp(max=near.shape[1] - 1)]

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from accent_torch.frontends.activity import detect
+import torch
+
+from accent_torch.frontends.activity import detect, near_speech
 from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.media.batches import MediaBatch
 from accent_torch.media.waveforms import FramesReader
-from accent_torch.ops.cepstra import Cepstra
+from accent_torch.ops.cepstra import FRAMES_PER_SECOND, Cepstra
 from accent_torch.ragged import Batch, Ragged, ranges
 from accent_torch.transfer import upload
 
@@ -29,20 +31,24 @@ class SpeechFrames(SoundFrontEnd):
         self.any_rate = any_rate
         self.cepstra = Cepstra(self.sample_rate, low_hz, high_hz, window_seconds=0.015)
 
+    def columns(self, needed: Collection[str]) -> list[str]:
+        """`speech` says which frames lie in or near speech."""
+        return super().columns(set(needed) - {"speech"}) + ["speech"] * ("speech" in needed)
+
     def reader(self) -> FramesReader:
         return FramesReader(self.sample_rate, 0 if self.any_rate else self.high_hz)
 
     def forward(
         self, batch: MediaBatch, states: Sequence[Any], columns: Collection[str]
     ) -> tuple[Batch, Sequence[Any]]:
-        signals = self.signals(batch).signals
+        signals, found = self.signals(batch).signals, {}
         cepstra, counts = self.cepstra(signals), [sum(p.count for p in own) for own in batch.recordings]
-        if not all(row.has_phones for row in batch.rows):
-            states = self.heard(batch, detect(signals, self.sample_rate), states)
+        if "speech" in columns or not all(row.has_phones for row in batch.rows):
+            states = self.heard(batch, activity := detect(signals, self.sample_rate), states)
+            pairs = zip(activity, batch.pieces, strict=True)
+            near = [near_speech(own[:1], p.skip + p.count, 1 / FRAMES_PER_SECOND)[0, p.skip :] for own, p in pairs]
+            found["speech"] = Ragged.of(torch.cat(near), counts)
         skips, kept = upload([(piece.skip, piece.count) for piece in batch.pieces], self.device).unbind(1)
-        frames = Ragged.of(cepstra.values[ranges(cepstra.starts + skips, kept, sum(counts)).values], counts)
-        return {
-            "cepstra": frames,
-            "phone": batch.by_recording("phones"),
-            "bounds": batch.by_recording("bounds"),
-        }, states
+        found["cepstra"] = Ragged.of(cepstra.values[ranges(cepstra.starts + skips, kept, sum(counts)).values], counts)
+        found |= {"phone": batch.by_recording("phones"), "bounds": batch.by_recording("bounds")}
+        return {name: found[name] for name in columns}, states

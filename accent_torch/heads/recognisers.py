@@ -23,7 +23,6 @@ from accent_torch.phonetics.units import phone_families, phone_states
 from accent_torch.ragged import Batch, Ragged, ranges
 
 _SCALE = 0.25
-_PAUSE_FRAMES = 20  # kept on either side of the sound
 _STRETCH_FRAMES = 500  # recordings are scored in stretches, so that one long one does not hold up the batch
 
 
@@ -33,7 +32,7 @@ class PhoneRecognisers(Head):
     Args:
         components: Gaussians in each state.
         strength: Each accent's means are adapted from those of all accents, which count as this many frames.
-        pauses: Score long pauses too, and count them as speech.
+        pauses: Score the pauses too, and count them as speech.
     """
 
     summed, least_amount, least_crop = True, 50, 50
@@ -49,7 +48,7 @@ class PhoneRecognisers(Head):
 
     @property
     def columns(self) -> list[str]:
-        return ["cepstra", "phone", "bounds"]
+        return ["cepstra", "phone", "bounds", *["speech"] * (not self.pauses)]
 
     @full_precision()
     def fit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> dict[str, Any]:
@@ -104,13 +103,9 @@ class PhoneRecognisers(Head):
         return partial(self._likelihoods, *self._adapt(self._statistics[others].sum(0), self._pairs[others].sum(0)))
 
     def _heard(self, batch: Batch) -> Ragged:
-        """The features, without the inside of long pauses."""
-        frames, quiet = hmm_features(batch["cepstra"])
-        if self.pauses:
-            return frames
-        sounding, (first, last), now = F.pad((~quiet).cumsum(0), (1, 0)), frames.bounds(), frames.positions()
-        near = sounding[(now + _PAUSE_FRAMES).minimum(last) + 1] - sounding[(now - _PAUSE_FRAMES).maximum(first)]
-        return frames.select((near > _PAUSE_FRAMES // 4) | (now == first))
+        """The cepstra in and near speech. No recording is left with none."""
+        cepstra = batch["cepstra"]
+        return cepstra if self.pauses else cepstra.select(batch["speech"].values | (cepstra.steps() == 0))
 
     def amounts(self, batch: Batch) -> Float[Tensor, " item"]:
         return self._heard(batch).lengths
@@ -120,7 +115,7 @@ class PhoneRecognisers(Head):
 
     @full_precision()
     def _likelihoods(self, all_means: Tensor, bigrams: Tensor, batch: Batch) -> Float[Tensor, "item class"]:
-        frames = self._heard(batch)
+        frames = hmm_features(self._heard(batch))[0]
         counts = (frames.lengths + _STRETCH_FRAMES - 1) // _STRETCH_FRAMES
         stretches = ranges(torch.zeros_like(counts), counts)
         lengths = (frames.lengths[stretches.owners] - stretches.values * _STRETCH_FRAMES).clamp(max=_STRETCH_FRAMES)
@@ -135,5 +130,5 @@ class PhoneRecognisers(Head):
 
     def embedding(self, batch: Batch) -> Float[Tensor, "item dim"]:
         """How much the features vary and move in the loud frames, which noise and rooms change."""
-        frames, quiet = hmm_features(batch["cepstra"])
+        frames, quiet = hmm_features(self._heard(batch))
         return frames.with_values(frames.values.abs().where(~quiet[:, None], torch.nan)).mean().nan_to_num()

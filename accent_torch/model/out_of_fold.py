@@ -59,10 +59,8 @@ class HeldBack:
 
     def lesson(self, examples: Sequence[Example], fitting: bool = False) -> tuple[Examples, Targets]:
         """Batches and targets to solve on or, with every column that `fit` reads, to fit on."""
-        columns, places = (
-            self.head.fitting_columns if fitting else self.head.columns,
-            [self.places[e.row] for e in examples],
-        )
+        columns = self.head.fitting_columns if fitting else self.head.columns
+        places = [self.places[example.row] for example in examples]
         batches = Examples(self.corpus, self.head, examples, columns, fitting and self.head.finds_phones)
         return batches, self.targets.take(upload(places, self.head.device, torch.long))
 
@@ -80,11 +78,9 @@ class HeldBack:
         harsh = upload([example.copy == HARSH for example in examples], head.device)
         return Embedded(torch.cat([head.embedding(batch) for batch in batches]).nan_to_num(), harsh, targets)
 
-    def _rows(self, folds: Iterable[int]) -> set[int]:
-        folds = set(folds)
-        return set(
-            in_turns(self.corpus.rows, (row for row, fold in self.fold_of.items() if fold in folds))[:_MOST_ROWS]
-        )
+    def _rows(self, folds: Sequence[int]) -> set[int]:
+        held = (row for row, fold in self.fold_of.items() if fold in folds)
+        return set(in_turns(self.corpus.rows, held)[:_MOST_ROWS])
 
     def _excerpts(self, entries: Sequence[Example]) -> list[Example]:
         random, found = np.random.default_rng(self.seed), []
