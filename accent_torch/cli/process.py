@@ -14,12 +14,17 @@ from contextlib import ExitStack, contextmanager
 from accent_torch.errors import Stopped
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would list its objects as leaked
+        gc.freeze()
+
+
 def prepare() -> None:
     # Idle OpenMP threads spin for milliseconds by default, which starves the decoders and any other job on the cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     # The collector would walk torch's million objects many times during the imports, and again on the way out.
     gc.set_threshold(50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A label that the terminal cannot show must not end the job, and a log gets each line as it is printed.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
