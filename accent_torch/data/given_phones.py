@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 from accent_torch.data.manifest import Row
 from accent_torch.errors import InputError, ItemError
-from accent_torch.formats.alignments import TIMIT_RATE, Interval, as_phones, choose_part, parts_of
+from accent_torch.formats.alignments import TIMIT_RATE, Interval, as_phones, choose_part, parts_of, phones_of
 
 
 def alignment_names(row: Row) -> tuple[str, ...]:
@@ -25,6 +25,8 @@ def given_phones(row: Row, sample_rate: int = TIMIT_RATE, duration: float = 0.0)
     try:
         name, own = chosen_part(row)
         intervals = parts_of(path)[1][name]
+        if not own and path.suffix.lower() != ".phn":
+            return phones_of(path, name)
         # Kaldi counts a segment's times from its start. Times that outlast the segment can only be the recording's.
         if own and max((i.end for i in intervals), default=0) <= (row.end or math.inf) - row.start + 0.05:
             last = row.end or math.inf

@@ -71,8 +71,11 @@ def has_one_choice(path: Path) -> bool:
 
 def parts_of(path: Path) -> tuple[str, dict[str, list[Interval]]]:
     """What the file's parts are ("tier", "utterance", or "" if it is all one), and each by its name."""
-    status = path.stat()
-    return _parse(path, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return _parse(path, _stamp(path))
+
+
+def _stamp(path: Path) -> object:
+    return (status := path.stat()).st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @lru_cache(maxsize=4)  # one file often serves many rows
@@ -211,6 +214,16 @@ def _textgrid(path: Path, text: str) -> dict[str, list[Interval]]:
         line = text.count("\n", 0, position) + 1
         raise InputError(f"{path}, line {line}: the TextGrid is cut short or damaged here.") from None
     return tiers
+
+
+def phones_of(path: Path, name: str) -> list[Interval]:
+    """One tier or utterance, as `as_phones` gives it. The spans of a long recording share the list."""
+    return _phones_of(path, name, _stamp(path))
+
+
+@lru_cache(maxsize=16)
+def _phones_of(path: Path, name: str, stamp: object) -> list[Interval]:
+    return as_phones(path, parts_of(path)[1][name])
 
 
 def as_phones(path: Path, intervals: Sequence[Interval]) -> list[Interval]:

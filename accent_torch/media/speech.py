@@ -1,8 +1,10 @@
 """Aligned speech, cut into pieces of bounded length that hold whole segments."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Generator
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,7 +76,8 @@ class SpanPhones:
         else:
             whole = given_phones(row, audio.own_rate or TIMIT_RATE, audio.declared_seconds)
         end, self._row = row.end or math.inf, row
-        self.intervals = [i for i in whole if i.start >= row.start - 1e-4 and i.end <= end + 1e-4]
+        first, stop = (bisect_left(whole, time, key=attrgetter("start")) for time in (row.start - 1e-4, end + 1e-4))
+        self.intervals = [interval for interval in whole[first:stop] if interval.end <= end + 1e-4]
         self._until = min(whole[-1].end if whole else 0, end)
 
     def spoken(self) -> tuple[NDArray[np.float64], NDArray[np.int64], NDArray[np.bool_]]:
