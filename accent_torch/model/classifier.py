@@ -90,13 +90,17 @@ class Classifier(Model):
         return workspace.extract(self.frontend, rows, columns)
 
     def for_fitting(self, workspace: Workspace, corpus: Extracted, training: Iterable[int]) -> Extracted:
+        if self.head.finds_phones and corpus.keys():
+            rows = corpus.rows_with_failures()
+            known = steps.some_phones(workspace, self.aligner, [rows[index] for index in training])
+            corpus = corpus._replace(rows=[row._replace(phones=known.get(row.id, ())) for row in corpus.rows])
+        return self.with_copies(workspace, corpus)
+
+    def with_copies(self, workspace: Workspace, corpus: Extracted) -> Extracted:
         if not (isinstance(frontend := self.frontend, SoundFrontEnd) and corpus.keys()):
             return corpus
         rows, columns = corpus.rows_with_failures(), self.head.fitting_columns
         count, copy = self.augmentation.copies * bool(self.head.window_rows), partial(Copy, self.augmentation)
-        if self.head.finds_phones:
-            known = steps.some_phones(workspace, self.aligner, [rows[index] for index in training])
-            corpus = corpus._replace(rows=[row._replace(phones=known.get(row.id, ())) for row in corpus.rows])
         copies = [
             workspace.extract(frontend.changed(copy(n)), rows, columns, f"Copy {n + 1} of {count}")
             for n in range(count)
@@ -128,7 +132,8 @@ class Classifier(Model):
 
     @within_memory
     @torch.no_grad()
-    def fit(self, corpus: Extracted, seed: int = 0) -> dict[str, Any]:
+    def fit(self, corpus: Extracted, seed: int = 0, folds: Sequence[int] | None = None) -> dict[str, Any]:
+        """Calibration takes these `folds`, or else all that can be spared."""
         self.classes = sorted({row.label for row in corpus.rows})
         rows = corpus.take(corpus.keys()).rows
         if missing := set(self.classes) - {row.label for row in rows if row.split != "validation"}:
@@ -142,7 +147,7 @@ class Classifier(Model):
             chosen = self.head.fit(*held.lesson(held.training, fitting=True), seed)
         amounts = torch.cat([self.head.amounts(batch) for batch in self.batches(corpus)])
         self.shortest = amounts.double().quantile(0.05)[None]
-        self.calibrate(held, held.targets.spare_folds())
+        self.calibrate(held, held.targets.spare_folds() if folds is None else folds)
         return chosen
 
     @torch.no_grad()
