@@ -60,21 +60,30 @@ def evaluate(given: Namespace, job: Job, plan: Callable[..., Plan] = _usual_plan
     job.refuse("--folds", protocol == "kfold", f"the protocol is {protocol}, and not kfold")
     for training, _ in folds:
         refuse_other_labels(rows, sorted({rows[i].label for i in training or () if rows[i].split != "validation"}))
+    if (trains_encoder := job.trains_encoder()) and (variants or given.listening_key):
+        raise InputError(
+            "A recipe that trains the encoder cannot be compared with listeners or papers here. Fit it, and give --listening_key to `test`."
+        )
     if job.epochs:
+        from accent_torch.training.encoder import FoldEncoders
         from accent_torch.training.tuning import FineTuning, fold_trainer, refuse_if_untunable  # they import Lightning
 
         refuse_if_untunable(model)
 
-    def fit(training: Extracted) -> dict[str, Any]:
+    def fit(training: Extracted, unseen: Extracted) -> tuple[dict[str, Any], Extracted]:
+        if trains_encoder and job.trainer:
+            return encoders.fit(fold_trainer(job.trainer), training, unseen)
         chosen = model.fit(training, job.seed)
         if job.epochs and job.trainer:
             chosen |= FineTuning(model, training, job.seed, job.recipe.learning_rate).run(fold_trainer(job.trainer))
-        return chosen
+        return chosen, unseen
 
     answers = listeners_answers(given, rows)
     study = Study(model, rows if given.shortcuts else (), variants, heard_excerpts(given), job.seed)
     with job.workspace(beside(outputs)) as workspace:
         study.prepare(workspace, versions := extract_for_folds(model, workspace, rows, folds))
+        if trains_encoder:
+            encoders = FoldEncoders(model.streams[0], workspace, job.recipe, job.seed, job.optimization)
         scored = score_folds(model, workspace, versions, folds, fit, study.observe)
         notes = {"protocol": protocol, "folds": len(folds), "seed": job.seed}
         cue_folds = folds, "Each was fitted on the model's training speakers, and scored under the same splits."

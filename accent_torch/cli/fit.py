@@ -9,6 +9,7 @@ from accent_torch.cli.job import Job, beside, remarks
 from accent_torch.data import splits
 from accent_torch.errors import Failure, InputError, Stopped
 from accent_torch.evaluation.folds import extract_for_folds
+from accent_torch.extraction.workspace import Workspace
 from accent_torch.formats.files import as_json, write_file
 from accent_torch.formats.outputs import Outputs
 from accent_torch.model.base import Model
@@ -43,8 +44,9 @@ def run(given: Namespace, job: Job) -> None:
 
 def fit(job: Job, out: str | Path | None, resumed: str | None = None) -> Model:
     """The body of both the command and the Python call."""
-    model = job.unfitted()
+    model, trains_encoder = job.unfitted(), job.trains_encoder()
     if job.epochs:
+        from accent_torch.training.encoder import EncoderTuning
         from accent_torch.training.tuning import FineTuning, refuse_if_untunable  # they import Lightning
 
         refuse_if_untunable(model)
@@ -57,11 +59,12 @@ def fit(job: Job, out: str | Path | None, resumed: str | None = None) -> Model:
         with workspace.progress("Fitting", 1) as advance:
             chosen = model.fit(extracted, job.seed)
             advance()
-        if workspace.ranks > 1:  # GPUs add in no fixed order, so their heads may differ, even in what they chose
-            own = {name: tensor.cpu() for name, tensor in model.state_dict().items()} if job.writes else None
-            model.load_state_dict(workspace.gather(own)[0])
+        _take_first_ranks(model, workspace)
+        if trains_encoder and job.trainer:
+            tuning = EncoderTuning(model.streams[0], extracted, workspace, job.recipe, job.seed, job.optimization)
+            extracted, chosen = tuning.run(job.trainer, chosen, resumed)
         model.complete(workspace, extracted)
-        if job.epochs and job.trainer:
+        if job.epochs and job.trainer and not trains_encoder:
             chosen |= FineTuning(model, extracted, job.seed, job.recipe.learning_rate).run(job.trainer, resumed)
         outcomes, said = extracted.outcomes(), remarks(extracted, aligner := model.streams[0].aligner)
         model.record = {
@@ -82,5 +85,22 @@ def fit(job: Job, out: str | Path | None, resumed: str | None = None) -> Model:
             if tuned["best_epoch"]
             else "Fine-tuning did not lower the validation loss, so the solved model is kept."
         )
+    if job.writes and (trained := chosen.get("encoder_training")):
+        scores = (
+            f"the validation {name} from {own['frozen']:.3f} to {own['best']:.3f}"
+            for name, own in trained["validation"].items()
+        )
+        job.say(
+            f"Training the encoder took {' and '.join(scores)}, at epoch {trained['best_epoch']}."
+            if trained["best_epoch"]
+            else "Training the encoder did not lower the validation loss, so the frozen encoder is kept."
+        )
     job.close("Fitted on", outcomes, said, outputs.folder / "model.ckpt" if outputs else None)
     return model
+
+
+def _take_first_ranks(model: Model, workspace: Workspace) -> None:
+    """GPUs add in no fixed order, so their heads may differ, even in what they chose."""
+    if workspace.ranks > 1:
+        own = None if workspace.rank else {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+        model.load_state_dict(workspace.gather(own)[0])

@@ -25,7 +25,7 @@ from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.model.base import Model
 from accent_torch.model.checkpoint import read_checkpoint
 from accent_torch.model.predictions import summarise, summarise_notes
-from accent_torch.model.recipe import Recipe
+from accent_torch.model.recipe import OPTIMIZATION, Recipe
 from accent_torch.ops.memory import limited_to
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ class Job:
     typed: Sequence[str] = ()  # the names of the options on the command line
     inputs: Any = None  # of a Python call, in place of a manifest
     sample_rate: int | None = None
+    optimization: dict[str, Any] = field(default_factory=dict)  # --optimizer and --lr_scheduler
 
     @property
     def writes(self) -> bool:
@@ -112,6 +113,20 @@ class Job:
 
     def refuse_idle_tuning(self) -> None:
         self.refuse("--model.learning_rate", self.epochs, "it is that of fine-tuning, with --trainer.max_epochs")
+        training = self.recipe.encoder_training
+        self.refuse("--model.learning_rate", not training, "the encoder has --model.encoder_training.learning_rate")
+        for name in OPTIMIZATION:
+            self.refuse(f"--{name}", training, "it is for training the encoder, with --config phonetic-tuned")
+        if training:
+            own = "--model.encoder_training"
+            self.refuse(f"{own}.learning_rate", "optimizer" not in self.optimization, "--optimizer has its own `lr`")
+            self.refuse(f"{own}.rank", training.learn == "adapters", f"{own}.learn is not adapters")
+            self.refuse(f"{own}.top_layers", training.learn == "top", f"{own}.learn is not top")
+
+    def trains_encoder(self) -> bool:
+        if self.recipe.encoder_training and not self.epochs:
+            raise InputError("This recipe trains the encoder. Give --trainer.max_epochs, or --config phonetic-deep.")
+        return bool(self.recipe.encoder_training)
 
     @contextmanager
     def workspace(self, near: Path | None) -> Iterator[Workspace]:
@@ -197,10 +212,11 @@ def start_job(
             job = Job(
                 cli.datamodule.corpus, device, workspace, cli.model.recipe, int(given.seed_everything), cli.trainer
             )
-            job.config, job.typed = cli.saved_config(), typed
+            job.config, job.typed, job.optimization = cli.saved_config(), typed, cli.optimization()
         learns = command in ("fit", "evaluate", "paper")
         job.refuse("--trainer.max_epochs", learns or not job.epochs, f"`{command}` fine-tunes nothing")
-        job.refuse("--model.learning_rate", learns, f"`{command}` fine-tunes nothing")
+        for option in ("model.learning_rate", "model.encoder_training", *OPTIMIZATION):
+            job.refuse(f"--{option}", learns, f"`{command}` fine-tunes nothing")
         job.refuse("--model.augmentation", learns, f"`{command}` fits nothing")
         job.refuse_idle_tuning()
         with limited_to(job.corpus.batch_mb), thread_for_each_core():

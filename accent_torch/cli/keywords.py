@@ -25,14 +25,14 @@ from accent_torch.extraction.resources import Corpus
 from accent_torch.formats.files import read_text
 from accent_torch.model.calls import DATA_KEYWORDS, named_device, plain, refuse_unknown, warn
 from accent_torch.model.python_workspace import PythonWorkspace
-from accent_torch.model.recipe import Recipe, cause_of
+from accent_torch.model.recipe import OPTIMIZATION, Recipe, cause_of
 from accent_torch.ops.memory import limited_to
 from accent_torch.ops.precision import named_dtype
 
 _MODEL = [field.name for field in fields(Recipe)]
 _PARTS = ["frontend", "head", "aligner", "lips_frontend", "lips_head"]
 _TRAINER = ["precision", "max_epochs"]
-_COMMAND_ONLY = ["devices", "num_nodes", "callbacks", "logger", "plugins", "profiler", "max_steps", "max_time"]
+_COMMAND_ONLY = ["devices", "num_nodes", "callbacks", "logger", "plugins", "profiler", "max_time"]
 _GENERAL = ["seed", "device", "sample_rate", "verbose"]
 
 
@@ -72,10 +72,12 @@ def python_job(
         if verbose := bool(settings.get("verbose")):
             workspace.progress = progress
         job = PythonJob(corpus, device, workspace, parts, seed, None, _saved(seed, trainer, parts, corpus))
+        job.optimization = {name: config[name] for name in OPTIMIZATION if config.get(name)}
+        job.config += yaml.safe_dump(job.optimization) if job.optimization else ""
         job.inputs, job.sample_rate, job.verbose = inputs, settings.get("sample_rate"), verbose
         names = [
             *filter(settings.__contains__, _MODEL),
-            *(f"augmentation.{own}" for own in settings.get("augmentation", ())),
+            *(f"{name}.{own}" for name in ("augmentation", "encoder_training") for own in settings.get(name, ())),
         ]
         job.typed = [*typed, *(f"--model.{name}" for name in names)]
         if epochs:
@@ -104,7 +106,7 @@ def _read(recipe: str | Path) -> dict[str, Any]:
         config = dict(yaml.safe_load(read_text(path := recipe_path(str(recipe)))))
     except (yaml.YAMLError, TypeError, ValueError):
         raise InputError(f"{recipe}: not a recipe's YAML file. The recipe comes first, and then the corpus.") from None
-    refuse_unknown(config, ["model", "data", "trainer", "seed_everything"], str(path))
+    refuse_unknown(config, ["model", "data", "trainer", "seed_everything", *OPTIMIZATION], str(path))
     return config
 
 

@@ -57,16 +57,21 @@ def score_folds(
     workspace: Workspace,
     versions: Sequence[Extracted],
     folds: Sequence[Fold],
-    fit: Callable[[Extracted], dict[str, Any]] = lambda training: {},
+    fit: Callable[[Extracted, Extracted], tuple[dict[str, Any], Extracted]] = lambda training, scored: ({}, scored),
     observe: Callable[[Extracted | None, Extracted], Any] = lambda training, scored: None,
 ) -> Scored:
-    """`observe` is given each fold's training rows, if any, and its scored rows, while the model is that fold's."""
+    """`observe` is given each fold's training rows, if any, and its scored rows, while the model is that fold's.
+
+    `fit` returns what it chose, and the scored rows as the fitted front end hears them.
+    """
     share, own = range(workspace.rank, len(folds), workspace.ranks), []
     with workspace.progress("Scoring", len(share)) as advance:
         for number in share:
             (training, scored), extracted = folds[number], versions[number % len(versions)]
             learnt, unseen = None if training is None else extracted.take(training), extracted.take(scored)
-            chosen = [] if learnt is None else [fit(learnt)]
+            chosen: list[dict[str, Any]] = []
+            if learnt is not None:
+                *chosen, unseen = fit(learnt, unseen)
             own.append((number, dict(zip(scored, model.score(unseen), strict=True)), chosen, observe(learnt, unseen)))
             advance()
     _, scores, choices, observations = zip(*sorted(chain(*workspace.gather(own)), key=itemgetter(0)), strict=True)

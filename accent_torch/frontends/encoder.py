@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import safetensors.torch
@@ -25,7 +26,7 @@ from accent_torch.ops.memory import budget
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import span_means
 from accent_torch.ragged import Batch, Ragged
-from accent_torch.store.digests import Digests
+from accent_torch.store.digests import Digests, content_digest
 from accent_torch.store.shards import Arrays
 from accent_torch.transfer import upload
 
@@ -120,11 +121,27 @@ class SpeechEncoder(SoundFrontEnd):
         return safetensors.torch.load(_bytes(self.kept_weights)) if len(self.kept_weights) else self._files.tensors()
 
     def keep_for(self, columns: Collection[str]) -> None:
-        tensors = up_to(max(self.layers(columns).values(), default=1), self._tensors())
-        # Whisper was trained in half precision, so its files are twice as large as they need be.
-        tensors = {name: t.half() if t.half().to(t.dtype).equal(t) else t.contiguous() for name, t in tensors.items()}
-        files = json.dumps(self._settings).encode(), safetensors.torch.save(tensors)
+        self._keep(self._settings, up_to(max(self.layers(columns).values(), default=1), self._tensors()))
+
+    def trained(self, changes: Mapping[str, Tensor], columns: Collection[str]) -> Self:
+        """A copy with these changes added to its network's `weights`. A store takes it for another model."""
+        tensors = up_to(max(self.layers(columns).values()), self._tensors())
+        for name, tensor in tensors.items():
+            if (change := changes.get(name[name.find("encoder.") :])) is not None:
+                tensors[name] = (tensor.float() + change.cpu()).half()
+        digest = content_digest(self._settings["digest"].encode() + safetensors.torch.save(_compact(tensors)))
+        other = copy(self)
+        other._buffers, other._built = dict(self._buffers), {}
+        other._keep(self._settings | {"digest": digest, "trained": True}, tensors)
+        return other
+
+    def _keep(self, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        files = json.dumps(settings).encode(), safetensors.torch.save(_compact(tensors))
         self.kept_settings, self.kept_weights = (torch.frombuffer(bytearray(file), dtype=torch.uint8) for file in files)
+
+    @property
+    def is_trained(self) -> bool:
+        return bool(len(self.kept_settings)) and "trained" in self._settings
 
     @property
     def family(self) -> str:
@@ -270,6 +287,11 @@ def _spans(window: Window, size: int, kept: np.ndarray, speed: float, delay: flo
 
     segments = _Spans(window.times - window.offset, window.times)
     return {"frames": with_times(frames), "stretches": with_times(stretches), "segments": segments}
+
+
+def _compact(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Whisper was trained in half precision, so its files are twice as large as they need be."""
+    return {name: t.half() if t.half().to(t.dtype).equal(t) else t.contiguous() for name, t in tensors.items()}
 
 
 def _bytes(tensor: Tensor) -> bytes:

@@ -118,14 +118,28 @@ class FramePhoneLDA(LayerLDA, SegmentHead):
                 bias = counts.log() - (weights * means).sum(1) / 2
                 self.phone_means[layer], self.phone_weights[layer] = means, torch.cat([weights, bias[:, None]], 1)
 
+    def _phone_logits(self, frames: Float[Tensor, "frame dim"], column: str) -> Float[Tensor, "frame phone"]:
+        weights = self.phone_weights[self.fitting_columns.index(column)]
+        return linear(frames, weights[:, :-1].contiguous()) + weights[:, -1]
+
+    def likeliest_phones(self, batch: Batch) -> Int[Tensor, " frame"]:
+        """Their codes."""
+        return self.inventory[self._phone_logits(batch[self.columns[0]].values, self.columns[0]).argmax(1)]
+
+    def frame_shares(self, batch: Batch) -> Float[Tensor, "frame phone"]:
+        """How far each frame counts for each phone's discriminant, in the mean evidence."""
+        return self._shares(*self._posteriors(batch))
+
+    @full_precision()
+    def linear_maps(self, targets: Targets) -> Float[Tensor, "phone dim+1 class"]:
+        """The discriminants, with the bias last, as solved on some of the items that it was last solved on."""
+        lda = self._discriminants(targets)
+        return torch.cat([lda.weights, lda.bias[:, None]], 1).float()
+
     def _posteriors(self, batch: Batch, column: str = "") -> tuple[Ragged, Float[Tensor, "frame phone"]]:
         """The frames, and how far each is each phone. A pause is none, and nor is a frame of no duration."""
         frames = batch[column := column or self.columns[0]]
-        frames, weights = (
-            frames.with_values(frames.values.float()),
-            self.phone_weights[self.fitting_columns.index(column)],
-        )
-        logits = linear(frames.values, weights[:, :-1].contiguous()) + weights[:, -1]
+        logits = self._phone_logits((frames := frames.with_values(frames.values.float())).values, column)
         speech = self.spoken[logits.argmax(1)] & (batch["frame"].values.diff()[:, 0] > 0)
         return frames, (logits / _SOFTENING).softmax(1) * self.spoken * speech[:, None]
 

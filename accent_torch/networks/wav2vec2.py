@@ -23,6 +23,10 @@ def quiet_transformers() -> Any:
     return transformers
 
 
+def _linear(module: nn.Linear, rows: Tensor) -> Tensor:
+    return linear(rows, module.weight, module.bias)
+
+
 class Wav2Vec2Encoder:
     """It has the methods of `WhisperEncoder`."""
 
@@ -48,7 +52,8 @@ class Wav2Vec2Encoder:
             raise InputError(INCOMPLETE.format(missing[0]))
         for module in self.model.to(device, non_blocking=True).eval().requires_grad_(False).modules():
             if isinstance(module, nn.Linear):
-                module.forward = partial(linear, weight=module.weight, bias=module.bias)  # type: ignore[method-assign]
+                module.forward = partial(_linear, module)  # type: ignore[method-assign]
+        self.weights: dict[str, Tensor] = dict(self.model.encoder.named_parameters("encoder"))
         self._outputs: list[Tensor] = []
         for layer in self.model.encoder.layers:
             layer.register_forward_hook(self._keep)
@@ -70,6 +75,14 @@ class Wav2Vec2Encoder:
         return steps
 
     def layers(self, inputs: Tensor, present: Bool[Tensor, "item step"] | None, depth: int) -> Iterator[Tensor]:
+        return (output.float() for output in self._run(inputs, present, {}))
+
+    def last_layer(self, inputs: Tensor, depth: int, changed: Mapping[str, Tensor]) -> Tensor:
+        return self._run(inputs, None, changed)[-1].float()
+
+    def _run(self, inputs: Tensor, present: Tensor | None, changed: Mapping[str, Tensor]) -> list[Tensor]:
         self._outputs, frames = [], self.model.feature_projection(inputs)
-        self.model.encoder(frames if isinstance(frames, Tensor) else frames[0], attention_mask=present)
-        return (output.float() for output in vars(self).pop("_outputs"))
+        own = {name.removeprefix("encoder."): tensor for name, tensor in changed.items()}
+        frames = frames if isinstance(frames, Tensor) else frames[0]
+        torch.func.functional_call(self.model.encoder, own, frames, {"attention_mask": present})
+        return vars(self).pop("_outputs")

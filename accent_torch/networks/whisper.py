@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,11 @@ class WhisperEncoder:
             frames = self._attend(f"encoder.layers.{layer}.self_attn", frames, None, mask)
             frames = self._feed_forward(f"encoder.layers.{layer}", frames)
             yield frames
+
+    def last_layer(self, inputs: Tensor, depth: int, changed: Mapping[str, Tensor]) -> Float[Tensor, "item frame dim"]:
+        """With other tensors in place of some of the `weights`. Gradients reach them."""
+        (other := copy(self)).weights = self.weights | dict(changed)
+        return deque(other.layers(inputs, None, depth), maxlen=1)[0]
 
     def _pair(self, name: str) -> tuple[Tensor, Tensor | None]:
         return self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
@@ -144,7 +150,7 @@ class Whisper(WhisperEncoder):
     def encode(self, waveforms: Float[Tensor, "item sample"]) -> Float[Tensor, "item frame dim"]:
         """From up to 30 s each, at 16 kHz."""
         padded = F.pad(waveforms, (0, _WINDOW_SAMPLES - waveforms.shape[1]))
-        (frames,) = deque(self.layers(self.inputs(padded), None, self.config["encoder_layers"]), maxlen=1)
+        frames = self.last_layer(self.inputs(padded), self.config["encoder_layers"], {})
         return self._norm("encoder.layer_norm", frames)
 
     def listen(self, encoded: Float[Tensor, "item frame dim"]) -> Memory:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
@@ -25,10 +25,10 @@ from accent_torch.extraction.progress import progress, shows_bars
 from accent_torch.extraction.resources import choose_device, launched_ranks, started_by_srun, usable_cores
 from accent_torch.extraction.workspace import Workspace
 from accent_torch.media.batches import MediaBatch
-from accent_torch.model.recipe import cause_of
+from accent_torch.model.recipe import OPTIMIZATION, cause_of
 from accent_torch.ops.precision import named_dtype
 from accent_torch.training.module import AccentModule, EpochProgress, MediaDataModule, StoreWriter
-from accent_torch.training.tuning import KeepSigterm, early_stopping, fold_trainer
+from accent_torch.training.tuning import TRAINING_OPTIONS, KeepSigterm, early_stopping, fold_trainer
 
 # Lightning's advice on things that are deliberate here.
 _EXPECTED_WARNINGS = (
@@ -65,7 +65,8 @@ def quiet_trainer(device: torch.device, settings: Mapping[str, Any], workspace: 
         for logger in map(logging.getLogger, _LOGGERS):
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.WARNING)
-        own: dict[str, Any] = {name: settings.get(name) for name in ("max_epochs", "gradient_clip_val")}
+        own: dict[str, Any] = {name: settings[name] for name in TRAINING_OPTIONS if settings.get(name) is not None}
+        own |= {"precision": "16-mixed"} if (workspace.precision, device.type) == (torch.float16, "cuda") else {}
         own |= {"accelerator": device.type, "devices": 1 if device.index is None else [device.index]}
         trainer: Any = fold_trainer(Trainer(**_TRAINER_DEFAULTS | own, plugins=[LightningEnvironment()]))
         trainer.callbacks.append(EpochProgress(workspace.progress))
@@ -91,6 +92,14 @@ class AccentCLI(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_optimizer_args((torch.optim.Optimizer,))
+        parser.add_lr_scheduler_args(LRSchedulerTypeTuple)
+
+    def optimization(self) -> dict[str, Any]:
+        """The `class_path` and the `init_args` of --optimizer and --lr_scheduler, where they were given."""
+        return {name: given.as_dict() for name in OPTIMIZATION if (given := self.config.get(name))}
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = self._parse(parser)
@@ -175,6 +184,6 @@ class AccentCLI(LightningCLI):
     def saved_config(self) -> str:
         """Without the command's own options, so that it serves as the --config of any command."""
         recipe = self.config.clone()
-        for option in vars(self.config).keys() - {"seed_everything", "trainer", "model", "data"}:
+        for option in vars(self.config).keys() - {"seed_everything", "trainer", "model", "data", *self.optimization()}:
             recipe.pop(option)
         return self.parser.dump(recipe, skip_unset=False, skip_validation=True)

@@ -21,7 +21,16 @@ from accent_torch.training.episodes import Episode, Episodes
 MONITOR = "val/loss"
 _STEPS_PER_EPOCH = 5
 _EPISODES_PER_STEP = 4
-_LEAST_GAIN = 1e-4
+LEAST_GAIN = 1e-4
+# Those of a trainer's options that also act in a fold of an evaluation, and in a Python call.
+TRAINING_OPTIONS = (
+    "max_epochs",
+    "max_steps",
+    "limit_train_batches",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+)
 StepBatch = list[list[Episode]]  # for each stream
 
 
@@ -40,7 +49,7 @@ class KeepSigterm(Callback):
 
 
 def early_stopping() -> EarlyStopping:
-    return EarlyStopping(MONITOR, _LEAST_GAIN, patience=5)
+    return EarlyStopping(MONITOR, LEAST_GAIN, patience=5)
 
 
 def refuse_if_untunable(model: Model) -> None:
@@ -92,7 +101,7 @@ class FineTuning(LightningModule):
     def validation_step(self, batch: StepBatch) -> None:
         loss = self._loss(batch)
         self.log(MONITOR, loss, prog_bar=True, batch_size=1, sync_dist=self.trainer.world_size > 1)
-        if loss < self.record[1] - _LEAST_GAIN and not self.trainer.sanity_checking:
+        if loss < self.record[1] - LEAST_GAIN and not self.trainer.sanity_checking:
             self.best = parameters_to_vector(self.parameters()).detach()
             self.record[1], self.record[2] = loss, self.current_epoch + 1
 
@@ -124,20 +133,22 @@ def fold_trainer(outer: Trainer) -> Trainer:
     """A silent trainer on this rank's device alone, for one fold of an evaluation."""
     device = outer.strategy.root_device
     given = outer.early_stopping_callback
-    stopping = EarlyStopping(MONITOR, abs(given.min_delta), given.patience) if given else early_stopping()
+    stopping = early_stopping()
+    if given:
+        stopping = EarlyStopping(given.monitor, abs(given.min_delta), given.patience, mode=given.mode)
     return Trainer(
         accelerator=device.type,
         devices=1 if device.index is None else [device.index],
         plugins=[LightningEnvironment()],
         callbacks=[stopping, KeepSigterm()],
-        max_epochs=outer.max_epochs,
-        gradient_clip_val=outer.gradient_clip_val,
+        precision=outer.precision,
         num_sanity_val_steps=0,
         inference_mode=False,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **{name: getattr(outer, name) for name in TRAINING_OPTIONS},
     )
 
 
