@@ -49,6 +49,8 @@ def recipe_name(model: Any) -> str:
     changes = {}
     for name, path in shipped_recipes().items():
         recipe = yaml.safe_load(path.read_bytes())["model"]
+        if bool(recipe.pop("encoder_training", None)) != getattr(model.streams[0].frontend, "is_trained", False):
+            continue
         if {part: own["class_path"].rpartition(".")[2] for part, own in recipe.items()} == {
             part: own["name"] for part, own in parts.items()
         }:
