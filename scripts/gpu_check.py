@@ -68,6 +68,8 @@ def compare_recipe(folder: Path, small: bool, name: str) -> str:
     rows, found = records(folder / "corpus/manifest.csv"), []
     learnt, unseen = (write_records(folder / f"{n}.csv", part) for n, part in enumerate((rows[:-4], rows[-4:])))
     settings = {"model_frontend_model": folder / "encoder"} if has_encoder(load_recipe(name)) else {}
+    training = {"trainer_max_epochs": 1, "model.encoder_training.steps_per_epoch": 2}
+    settings |= training if name == "phonetic-tuned" else {}
     for kind, precision in (("cpu", {"trainer_precision": 32}), ("gpu", {})):
         options = {
             "trainer_accelerator": kind,

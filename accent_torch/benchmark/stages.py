@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from accent_torch.benchmark import problems
+from accent_torch.benchmark.training_step import TrainingStep
 from accent_torch.data.manifest import VIDEO_SUFFIXES, Row
 from accent_torch.errors import InputError, ItemError
 from accent_torch.estimators.kmeans import kmeans
@@ -153,6 +154,13 @@ def _selection(setting: Setting) -> Work:
     return Work(partial(segments.leave_each_speaker_out, 20), speakers, "speakers")
 
 
+def _training_step(setting: Setting) -> Work:
+    """Of whisper-tiny's shape, or of whisper-small's for a large batch on a GPU."""
+    shape = "small" if setting.large and setting.device.type == "cuda" else "tiny"
+    step = TrainingStep(shape, 18 if setting.large else 2, setting.device)
+    return Work(step, len(step.samples), "crops")
+
+
 STAGES: dict[str, Callable[[Setting], Work]] = {
     "decode-video": _decode_video,
     "face-detector": _face_detector,
@@ -164,4 +172,5 @@ STAGES: dict[str, Callable[[Setting], Work]] = {
     "decode-audio": _decode_audio,
     "segment-vectors": _segment_vectors,
     "selection": _selection,
+    "training-step": _training_step,
 }

@@ -61,9 +61,7 @@ def evaluate(given: Namespace, job: Job, plan: Callable[..., Plan] = _usual_plan
     for training, _ in folds:
         refuse_other_labels(rows, sorted({rows[i].label for i in training or () if rows[i].split != "validation"}))
     if (trains_encoder := job.trains_encoder()) and (variants or given.listening_key):
-        raise InputError(
-            "A recipe that trains the encoder cannot be compared with listeners or papers here. Fit it, and give --listening_key to `test`."
-        )
+        raise InputError("Encoder training goes with neither `paper` nor --listening_key. Use `fit`, and then `test`.")
     if job.epochs:
         from accent_torch.training.encoder import FoldEncoders
         from accent_torch.training.tuning import FineTuning, fold_trainer, refuse_if_untunable  # they import Lightning

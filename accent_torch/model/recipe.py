@@ -28,15 +28,15 @@ class EncoderTraining:
         rank: Of the adapters.
         top_layers: How many learn, counting down from the one that the head reads.
         anchor: The weight in the loss of the frames' mean squared distance from the frozen encoder's.
-        learning_rate: The peak of AdamW's. By default 0.001 for adapters, and else 0.0001.
+        learning_rate: The peak of AdamW's. By default 0.002 for adapters, and else 0.0001.
         batch_size: Crops of 3 s in a step, over all devices together.
         steps_per_epoch: Batches between two validations.
     """
 
-    learn: Literal["adapters", "top", "all"] = "all"
+    learn: Literal["adapters", "top", "all"] = "adapters"
     rank: int = 16
     top_layers: int = 2
-    anchor: float = 1.0
+    anchor: float = 3.0
     learning_rate: float | None = None
     batch_size: int = 18
     steps_per_epoch: int = 100

@@ -1,4 +1,4 @@
-"""Crops of speech of one length, drawn evenly from classes and speakers, and read by the decoders as they are needed."""
+"""Crops of speech of one length, drawn evenly from classes and speakers, and decoded as they are needed."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -25,9 +25,10 @@ def out_of_fold_discriminants(
     """Each fold's weights with the bias last, scaled to a crop's logits; and the fold of each training row."""
     head, training = deepcopy(classifier.head), classifier.targets(corpus, seed).without(validation)
     assert isinstance(head, FramePhoneLDA)
-    rows = [row for row, final in zip(corpus.keys(), training.final.tolist(), strict=True) if final]
+    usable = corpus.keys()
+    rows = [row for row, final in zip(usable, training.final.tolist(), strict=True) if final]
     folds = dict(zip(rows, deal(corpus.take(rows).rows, _FOLDS, seed), strict=True))
-    training = training._replace(folds=training.folds.new_tensor([folds.get(row, -1) for row in corpus.keys()]))
+    training = training._replace(folds=training.folds.new_tensor([folds.get(row, -1) for row in usable]))
     if training.spare_folds() != list(range(max(folds.values()) + 1)):
         raise InputError(TOO_FEW)
     held = HeldBack(head, corpus, training, seed)

@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import instantiate_class
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR
 
 from accent_torch.errors import InputError
 from accent_torch.extraction.workspace import Extracted, Workspace
@@ -105,7 +105,7 @@ class EncoderTuning(LightningModule):
 
     def configure_optimizers(self) -> Any:
         given, steps = self.optimization, self.trainer.estimated_stepping_batches
-        rate = self.settings.learning_rate or (1e-3 if self.settings.learn == "adapters" else 1e-4)
+        rate = self.settings.learning_rate or (2e-3 if self.settings.learn == "adapters" else 1e-4)
         usual = {"class_path": "torch.optim.AdamW", "init_args": {"lr": rate}}
         try:
             optimizer = instantiate_class(self.parameters(), given.get("optimizer", usual))
@@ -113,10 +113,7 @@ class EncoderTuning(LightningModule):
         except (TypeError, ValueError, KeyError, ImportError, AttributeError) as error:
             raise InputError(f"The optimizer or the lr_scheduler cannot be made: {error}") from None
         if scheduler:
-            monitor = (
-                {"monitor": getattr(scheduler, "monitor", MONITOR)} if isinstance(scheduler, ReduceLROnPlateau) else {}
-            )
-            return [optimizer], [{"scheduler": scheduler} | monitor]
+            return [optimizer], [{"scheduler": scheduler, "monitor": getattr(scheduler, "monitor", MONITOR)}]
         warm_up = min(_WARM_UP * steps, 500)
         usual_schedule = LambdaLR(optimizer, lambda step: max(0, min((step + 1) / warm_up, 1 - step / steps)))
         return [optimizer], [{"scheduler": usual_schedule, "interval": "step"}]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from accent_torch.cli import process
 
-ROWS = ("video", "descriptors", "vocabulary", "svm", "audio", "selection", "encoder", "predict")
+ROWS = ("video", "descriptors", "vocabulary", "svm", "audio", "selection", "encoder", "training", "predict")
 PEERS = ("scipy", "PyWavelets", "scikit-image", "scikit-learn", "faiss-cpu", "librosa", "praat-parselmouth")
 
 

@@ -40,7 +40,7 @@ def run(options: Namespace) -> list[dict[str, Any]]:
         SpeechEncoder(str(folder)).to(options.device),
     )
     columns = [name for name in DeepPhoneLDA().fitting_columns if name.startswith("segments")]
-    column, depth = max(frontend._layers(columns).items(), key=lambda item: item[1])
+    column, depth = max(frontend.layers(columns).items(), key=lambda item: item[1])
     encoder = transformers.WhisperModel.from_pretrained(folder, dtype=frontend.dtype).encoder.to(options.device).eval()
     encoder.layers, encoder.layer_norm = encoder.layers[:depth], torch.nn.Identity()
     extractor, spans = transformers.WhisperFeatureExtractor.from_pretrained(folder), []
