@@ -17,7 +17,7 @@ from accent_torch.cli.scoring import (
 )
 from accent_torch.data import splits
 from accent_torch.data.manifest import Row
-from accent_torch.errors import Failure
+from accent_torch.errors import Failure, InputError
 from accent_torch.evaluation.folds import extract_for_folds, score_folds
 from accent_torch.evaluation.papers import Variant
 from accent_torch.evaluation.study import Study
