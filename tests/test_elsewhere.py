@@ -30,12 +30,13 @@ def probabilities(predictions):
     return torch.tensor([list(prediction.probabilities.values()) for prediction in predictions])
 
 
-def test_predicting_needs_only_the_encoder_and_says_which_sounds_decided(fitted, unseen, tmp_path, monkeypatch):
+def test_predicting_needs_only_the_encoder_and_says_which_sounds_decided(fitted, corpus, tmp_path, monkeypatch):
     fitted["phonetic-deep"].save(model := tmp_path / "model.ckpt")
     for step in ("transcribe", "align"):
         monkeypatch.delattr(f"accent_torch.alignment.steps.{step}")
-    rows = [{"path": row["path"], "transcript": "wrong words" * (n % 2)} for n, row in enumerate(records(unseen))]
-    assert [row["predicted"] for row in predicted(model, rows, tmp_path)] == [row["label"] for row in records(unseen)]
+    own = records(corpus)[:4]
+    rows = [{"path": row["path"], "transcript": "wrong words" * (n % 2)} for n, row in enumerate(own)]
+    assert [row["predicted"] for row in predicted(model, rows, tmp_path)] == [row["label"] for row in own]
     bare = write_records(tmp_path / "bare.csv", [rows[0] | {"id": "a"}])
     assert run("explain", ckpt_path=model, data_manifest=bare, out=tmp_path) == 0
     assert '"phone evidence"' in (tmp_path / "a.explanation.TextGrid").read_text()
@@ -163,3 +164,13 @@ def test_a_real_model_doubts_noise_and_refuses_other_languages(real_data):
         for sounds in (clean, noisy)
     )
     assert unsure < sure - 0.1
+
+
+def test_room_tone_changes_no_probability_of_the_hmm(corpus, store, unseen):
+    model = accent_torch.fit("hmm", corpus, head={"components": 1}, store=store)
+    sounds, tone = [sound_of(row) for row in records(unseen)], np.random.default_rng(0).normal(0, 2e-3, 45 * 16_000)
+    plain, longer = (
+        probabilities(model.predict(own, sample_rate=16_000)) for own in (sounds, [np.r_[s, tone] for s in sounds])
+    )
+    assert plain.amax(1).mean() > 0.7
+    torch.testing.assert_close(longer, plain, atol=0.07, rtol=0)

@@ -32,22 +32,23 @@ class PhoneRecognisers(Head):
     Args:
         components: Gaussians in each state.
         strength: Each accent's means are adapted from those of all accents, which count as this many frames.
+        pauses: Score the pauses too, and count them as speech.
     """
 
     summed, least_amount, least_crop = True, 50, 50
     means: Tensor  # (class, state, component, dim)
     bigrams: Tensor  # (class, phone + 1, phone + 1), the pause last
 
-    def __init__(self, components: int = 8, strength: float = 16.0) -> None:
+    def __init__(self, components: int = 8, strength: float = 16.0, pauses: bool = False) -> None:
         super().__init__("means", "bigrams")
         if components < 1 or strength <= 0:
             raise InputError("components and strength must be positive.")
-        self.components, self.strength = components, strength
+        self.components, self.strength, self.pauses = components, strength, pauses
         self.shared = Mixtures()
 
     @property
     def columns(self) -> list[str]:
-        return ["cepstra", "phone", "bounds"]
+        return ["cepstra", "phone", "bounds", *["speech"] * (not self.pauses)]
 
     @full_precision()
     def fit(self, batches: Iterable[Batch], targets: Targets, seed: int = 0) -> dict[str, Any]:
@@ -101,12 +102,20 @@ class PhoneRecognisers(Head):
         others = torch.arange(len(self._pairs), device=self.device) != fold + 1
         return partial(self._likelihoods, *self._adapt(self._statistics[others].sum(0), self._pairs[others].sum(0)))
 
+    def _heard(self, batch: Batch) -> Ragged:
+        """The cepstra in and near speech. No recording is left with none."""
+        cepstra = batch["cepstra"]
+        return cepstra if self.pauses else cepstra.select(batch["speech"].values | (cepstra.steps() == 0))
+
+    def amounts(self, batch: Batch) -> Float[Tensor, " item"]:
+        return self._heard(batch).lengths
+
     def forward(self, batch: Batch) -> Float[Tensor, "item class"]:
         return self._likelihoods(self.means, self.bigrams, batch)
 
     @full_precision()
     def _likelihoods(self, all_means: Tensor, bigrams: Tensor, batch: Batch) -> Float[Tensor, "item class"]:
-        frames = hmm_features(batch["cepstra"])[0]
+        frames = hmm_features(self._heard(batch))[0]
         counts = (frames.lengths + _STRETCH_FRAMES - 1) // _STRETCH_FRAMES
         stretches = ranges(torch.zeros_like(counts), counts)
         lengths = (frames.lengths[stretches.owners] - stretches.values * _STRETCH_FRAMES).clamp(max=_STRETCH_FRAMES)
@@ -121,5 +130,5 @@ class PhoneRecognisers(Head):
 
     def embedding(self, batch: Batch) -> Float[Tensor, "item dim"]:
         """How much the features vary and move in the loud frames, which noise and rooms change."""
-        frames, quiet = hmm_features(batch["cepstra"])
+        frames, quiet = hmm_features(self._heard(batch))
         return frames.with_values(frames.values.abs().where(~quiet[:, None], torch.nan)).mean().nan_to_num()

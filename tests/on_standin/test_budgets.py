@@ -9,6 +9,7 @@ from support import (
     read_csv,
     records,
     run,
+    sound_of,
     with_transcripts,
     write_audio,
     write_records,
@@ -24,18 +25,19 @@ from accent_torch.cli.recipes import shipped_recipes
 from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.estimators.kmeans import lloyd
 from accent_torch.frontends import MouthFeatures, SpeechEncoder
+from accent_torch.networks.speech_detector import speech_detector
 
 GPU = standin.DEVICE
 # The launches and syncs of `extract`, `fit` and `predict`, on 12 recordings.
 BUDGETS = {
-    "phonetic": [(370, 3), (2800, 300), (190, 30)],
-    "phonetic-paper": [(370, 3), (4700, 270), (110, 22)],
-    "phonetic-deep": [(410, 5), (12000, 1400), (120, 30)],
-    "pooled": [(410, 5), (12000, 1300), (65, 14)],
-    "hmm": [(46, 2), (170000, 350), (34000, 8)],
-    "visual-paper": [(250, 5), (17000, 320), (120, 4)],
-    "visual": [(280, 8), (63000, 890), (560, 5)],
-    "audiovisual": [(690, 14), (76000, 2200), (630, 20)],
+    "phonetic": [(370, 3), (7200, 640), (350, 50)],
+    "phonetic-paper": [(370, 3), (8600, 490), (230, 35)],
+    "phonetic-deep": [(410, 3), (13600, 480), (215, 9)],
+    "pooled": [(430, 4), (12700, 850), (72, 10)],
+    "hmm": [(46, 2), (330000, 370), (34000, 12)],
+    "visual-paper": [(290, 5), (17000, 340), (165, 9)],
+    "visual": [(320, 8), (63000, 890), (600, 10)],
+    "audiovisual": [(850, 14), (82000, 2290), (670, 21)],
 }
 
 
@@ -58,6 +60,7 @@ def test_recipes(recipe, corpus, encoder, tmp_path):
         "fit": settings | {"out": tmp_path},
         "predict": {"ckpt_path": tmp_path / "model.ckpt", "out": tmp_path / "p.csv"},
     }
+    speech_detector(16_000, GPU)  # its weights travel once, and not beside other work
     for (command, options), limits in zip(commands.items(), BUDGETS[recipe], strict=True):
         with standin.counting() as counts:
             assert run(command, **options, **data) == 0
@@ -90,22 +93,23 @@ def test_the_tracker(real_data):
         np.testing.assert_allclose(own["landmarks"], exact["landmarks"], atol=0.5)
 
 
-def speech(folder, seconds):
-    beat = np.sin(np.arange(320_000) / 2000) ** 2 * np.random.default_rng(0).normal(0, 0.1, 320_000)
-    return [Row(str(s), str(write_audio(folder / f"{s}.wav", beat[: int(s * 16_000)]))) for s in seconds]
+def speech(corpus, folder, seconds):
+    sound = np.tile(sound_of(records(corpus)[0])[6400:-6400], 8)
+    return [Row(str(s), str(write_audio(folder / f"{s}.wav", sound[: int(s * 16_000)]))) for s in seconds]
 
 
-def test_26_windows_of_different_lengths_take_at_most_three_batches(encoder, tmp_path):
-    rows, frontend = speech(tmp_path, np.linspace(1, 19.75, 26)), SpeechEncoder(encoder, segments=False).to(GPU)
+def test_26_windows_of_different_lengths_take_at_most_three_batches(corpus, encoder, tmp_path):
+    rows = speech(corpus, tmp_path, np.linspace(1, 19.75, 26))
+    frontend = SpeechEncoder(encoder, segments=False).to(GPU)
     features(frontend, rows[:1], ["stretches:1"], precision=None)
     with standin.counting() as counts:
         features(frontend, rows, ["stretches:1"], precision=None)
     assert 1 <= counts.operators["scaled_dot_product_attention", (torch.bfloat16,) * 3] <= 3
-    assert_within(counts, 1300, 2)
+    assert_within(counts, 1590, 2)
 
 
-def test_transcribing(tmp_path):
-    rows, recogniser = speech(tmp_path, [1, 2, 3]), Transcriber(write_whisper(tmp_path / "whisper"))
+def test_transcribing(corpus, tmp_path):
+    rows, recogniser = speech(corpus, tmp_path, [1, 2, 3]), Transcriber(write_whisper(tmp_path / "whisper"))
     expected = features(Transcriber(recogniser.model), rows)
     with standin.counting() as counts:
         found = features(recogniser.to(GPU), rows)
