@@ -10,5 +10,5 @@ model:
   encoder_training:
     learn: adapters
 trainer:
-  max_epochs: 6
+  max_epochs: 4
   gradient_clip_val: 1.0

@@ -28,6 +28,7 @@ class EncoderTraining:
         rank: Of the adapters.
         top_layers: How many learn, counting down from the one that the head reads.
         anchor: The weight in the loss of the frames' mean squared distance from the frozen encoder's.
+        share: Of the learnt change that is validated and kept. Less than 1 stays nearer to the pretrained weights.
         learning_rate: The peak of AdamW's. By default 0.002 for adapters, and else 0.0001.
         batch_size: Crops of 3 s in a step, over all devices together.
         steps_per_epoch: Batches between two validations.
@@ -37,6 +38,7 @@ class EncoderTraining:
     rank: int = 16
     top_layers: int = 2
     anchor: float = 3.0
+    share: float = 0.5
     learning_rate: float | None = None
     batch_size: int = 18
     steps_per_epoch: int = 100
@@ -47,6 +49,8 @@ class EncoderTraining:
                 raise InputError(f"The encoder training's {name} must be positive.")
         if not 0 <= self.anchor < math.inf:
             raise InputError("The encoder training's anchor must not be negative.")
+        if not 0 < self.share <= 1:
+            raise InputError("The encoder training's share is above 0, and at most 1.")
 
 
 @dataclass

@@ -31,7 +31,8 @@ class Adapters(nn.Module):
             self.names.append(name)
             self.changes.append(nn.ParameterList(factors))
 
-    def forward(self) -> dict[str, Tensor]:
-        """The change to each weight."""
+    def forward(self, share: float = 1.0) -> dict[str, Tensor]:
+        """That share of the change to each weight."""
         changes: list[list[Tensor]] = [list(factors.parameters()) for factors in self.changes]
-        return {n: own[0] @ own[1] if own[1:] else own[0] for n, own in zip(self.names, changes, strict=True)}
+        whole = (own[0] @ own[1] if own[1:] else own[0] for own in changes)
+        return {name: own if share == 1 else share * own for name, own in zip(self.names, whole, strict=True)}

@@ -135,7 +135,7 @@ class EncoderTuning(LightningModule):
 
     def _validate(self) -> dict[str, float]:
         """Every rank takes the first one's scores, so that all decide alike."""
-        loss, uar = self.trainer.strategy.broadcast(self.validation(self.learner))
+        loss, uar = self.trainer.strategy.broadcast(self.validation(self.learner, self.settings.share))
         return {MONITOR: loss, "val/uar": uar}
 
     def validation_step(self, batch: Validation) -> None:
@@ -169,7 +169,8 @@ class EncoderTuning(LightningModule):
         if epoch:
             vector_to_parameters(self.best, self.parameters())
             with torch.no_grad():  # the ranks must agree to the last bit, which names the features
-                changes = workspace.gather(None if workspace.rank else self.learner.adapters.cpu()())[0]
+                own = None if workspace.rank else self.learner.adapters.cpu()(self.settings.share)
+                changes = workspace.gather(own)[0]
             columns = classifier.head.fitting_columns
             classifier.frontend = self.learner.frontend.trained(changes, columns)
             fresh = workspace.extract(classifier.frontend, corpus.rows_with_failures(), columns, "Trained encoder")

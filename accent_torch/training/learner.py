@@ -70,11 +70,12 @@ class Learner(nn.Module):
         heard = band_limited(heard, self.frontend.high_hz)
         return self.network.inputs(levelled(heard, heard.std(1, keepdim=True)))
 
-    def weights(self) -> dict[str, Tensor]:
+    def weights(self, share: float = 1.0) -> dict[str, Tensor]:
         """Those that learn. Adding a change to its weight once costs less than applying it to every frame."""
         pretrained = self.network.weights
         return {
-            name: (change + pretrained[name]).to(pretrained[name].dtype) for name, change in self.adapters().items()
+            name: (change + pretrained[name]).to(pretrained[name].dtype)
+            for name, change in self.adapters(share).items()
         }
 
     def frames(self, inputs: Tensor, weights: Mapping[str, Tensor]) -> Frames:

@@ -32,12 +32,12 @@ class Validation:
 
     @torch.no_grad()
     @full_precision()
-    def __call__(self, learner: Learner) -> tuple[float, float]:
+    def __call__(self, learner: Learner, share: float) -> tuple[float, float]:
         """The cross-entropy at the best scale, so that larger scores gain nothing; and the UAR. Classes count alike."""
         if not self._inputs:
             self._inputs = [[learner.inputs(b.samples) for b in self.crops.batches(own, _BATCH)] for own in self.drawn]
             self._phones = [learner.phones(learner.frames(inputs, {})) for inputs in self._inputs[0]]
-        head, weights, classes = deepcopy(learner.head), learner.weights(), max(self.labels[0]) + 1
+        head, weights, classes = deepcopy(learner.head), learner.weights(share), max(self.labels[0]) + 1
         solved, scored = ([learner.batch(learner.frames(part, weights).half()) for part in own] for own in self._inputs)
         for batch, phones in zip(solved, self._phones, strict=True):
             batch["phone"] = batch["frame"].with_values(phones)
