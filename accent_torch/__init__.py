@@ -25,9 +25,9 @@ def fit(recipe: str | Path | None, corpus: Any, *, out: str | Path | None = None
         recipe: A name such as "phonetic-deep", a YAML file, or None if `frontend` and `head` are objects.
         corpus: A manifest's path, a list of dicts, a DataFrame or a `datasets.Dataset`, with speakers and labels.
         out: A folder for model.ckpt, fit.json and config.yaml.
-        settings: `frontend`, `head` and `aligner`, each a dict of settings or an object of your own; `augmentation`, a
-            dict; `seed`, `device`, `precision`, `max_epochs`, `learning_rate`, `sample_rate` and `verbose`; and the
-            `--data.` options, such as `store` and `num_workers`.
+        settings: `frontend`, `head` and `aligner`, each a dict of settings or an object of your own; `augmentation` and
+            `encoder_training`, dicts; `seed`, `device`, `precision`, `max_epochs`, `learning_rate`, `sample_rate` and
+            `verbose`; and the `--data.` options, such as `store` and `num_workers`.
     """
     from accent_torch.cli import fit as command
     from accent_torch.cli.keywords import python_job

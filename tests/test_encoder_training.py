@@ -25,6 +25,10 @@ from accent_torch.training.crops import Crops
 from accent_torch.training.learner import Learner
 
 OWN = "model.encoder_training."
+ALWAYS_BETTER = """from accent_torch.training.validation import Validation
+losses = iter(range(0, -99, -1))
+Validation.__call__ = lambda *_: (float(next(losses)), 0.5)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -97,10 +101,14 @@ def test_a_run_resumed_after_sigterm_equals_an_uninterrupted_one(trained, option
 
 
 def test_two_ranks_train_as_one(trained, options, tmp_path):
-    line = arguments("fit", trainer_devices=2, out=tmp_path, **options)
+    (tmp_path / "better.py").write_text(ALWAYS_BETTER)
+    line = arguments("fit", trainer_devices=2, out=tmp_path, **options, **{"import": tmp_path / "better.py"})
     subprocess.run([sys.executable, "-m", "accent_torch", *line], check=True, timeout=300)
     ours, theirs = (torch.cat([part.flatten() for part in learnt(own).values()]) for own in (tmp_path, trained))
     assert (ours - theirs).norm() < 0.01 * theirs.norm()
+    ours, theirs = (accent_torch.load(own / "model.ckpt") for own in (tmp_path, trained))
+    assert ours.frontend.is_trained
+    torch.testing.assert_close(ours.head.phone_means, theirs.head.phone_means, atol=0.01, rtol=0)
 
 
 def test_an_optimizer_acts_and_without_a_gain_the_frozen_model_is_kept(options, tmp_path, capsys):

@@ -26,7 +26,7 @@ def test_every_recipe_keeps_to_its_budgets():
 def test_gpu_check_runs_every_step():
     status, printed = output_of("scripts/gpu-check", "--standin", "--small")
     assert status == 0, printed
-    assert printed.count("probabilities within") == 8
+    assert printed.count("probabilities within") == 9
     assert printed.count("not timed") + printed.count("skipped: the face") >= 16
 
 

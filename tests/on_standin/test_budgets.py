@@ -33,12 +33,14 @@ BUDGETS = {
     "phonetic": [(370, 3), (7200, 640), (350, 50)],
     "phonetic-paper": [(370, 3), (8600, 490), (230, 35)],
     "phonetic-deep": [(410, 3), (13600, 480), (215, 9)],
+    "phonetic-tuned": [(410, 3), (1, 1), (215, 9)],
     "pooled": [(430, 4), (12700, 850), (72, 10)],
     "hmm": [(46, 2), (330000, 370), (34000, 12)],
     "visual-paper": [(290, 5), (17000, 340), (165, 9)],
     "visual": [(320, 8), (63000, 890), (600, 10)],
     "audiovisual": [(850, 14), (82000, 2290), (670, 21)],
 }
+SHORT_TRAINING = {"trainer_max_epochs": 1, "model.encoder_training.steps_per_epoch": 2}
 
 
 def assert_within(counts, launches, syncs):
@@ -57,7 +59,7 @@ def test_recipes(recipe, corpus, encoder, tmp_path):
     settings = {"config": recipe} | ({"model_frontend_model": encoder} if has_encoder(load_recipe(recipe)) else {})
     commands = {
         "extract": settings,
-        "fit": settings | {"out": tmp_path},
+        "fit": settings | {"out": tmp_path} | (SHORT_TRAINING if recipe == "phonetic-tuned" else {}),
         "predict": {"ckpt_path": tmp_path / "model.ckpt", "out": tmp_path / "p.csv"},
     }
     speech_detector(16_000, GPU)  # its weights travel once, and not beside other work
