@@ -71,7 +71,8 @@ model.save("spectra.ckpt")"""
         torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
 
 
-def test_the_commands_run_as_written(corpus, tmp_path, monkeypatch):
+def test_the_commands_run_as_written(corpus, encoder, tmp_path, monkeypatch):
+    """But for the pretrained encoder, which would be a download."""
     monkeypatch.chdir(tmp_path)
     rows = records(corpus)
     write_records(tmp_path / "corpus.csv", rows[:12:2] + rows[12:16])
@@ -82,7 +83,7 @@ def test_the_commands_run_as_written(corpus, tmp_path, monkeypatch):
         shutil.copy(rows[-1]["alignment"], path.with_suffix(".TextGrid"))
     pages = ["README.md", "docs/corpus.md", "docs/explain.md", "docs/extraction.md"]
     for line in [*(line for page in pages for line in commands(ROOT / page)), commands(ROOT / "docs/listening.md")[0]]:
-        assert main(line) == 0, line
+        assert main(line + ["--model.frontend.model", encoder] * ("phonetic-deep" in line)) == 0, line
     assert [row["predicted"] for row in read_csv("predictions.csv")] == [rows[-1]["label"]] * 2
     assert (tmp_path / "explained/talk.explanation.html").exists()
     assert (tmp_path / "listening/index.html").exists()
