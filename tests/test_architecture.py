@@ -12,7 +12,7 @@ from accent_torch.frontends import MouthFeatures, SegmentFeatures, SpeechEncoder
 from accent_torch.heads import DeepPhoneLDA, PhoneLDA, PhoneRecognisers, PooledLDA, SoftWords, VisualWords
 from accent_torch.model.classifier import Classifier
 
-RANKS = """errors transfer ragged ops estimators phonetics formats store data media networks frontends
+RANKS = """errors transfer replay ragged ops estimators phonetics formats store data media networks frontends
 extraction alignment heads model evaluation listening reporting training benchmark cli __init__ __main__""".split()
 ROOT = Path(accent_torch.__file__).parent
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from accent_torch.ops.chunks import in_chunks, joined
 from accent_torch.ops.memory import budget
+from accent_torch.replay import replayed, steady_count
 
 _STEPS = 32  # between looks at which problems have finished; each look waits for the GPU
 _OVERSHOOT = 1.25  # going past each pair's optimum takes a quarter fewer steps on the hard problems
@@ -48,7 +49,14 @@ def solve_dual(
     memory = max(2 * distances.nbytes, budget(bounds.device) // 2)
     slots = min(max(1, memory // (points**2 * dtype.itemsize)), len(kinds))
     held, slot_of = bounds.new_empty(slots, points, points, dtype=dtype), torch.zeros_like(tasks)
-    advance = partial(_advance, held, slot_of, room, residual)
+    steps_on = replayed(partial(advance, held, slot_of, room, residual))
+
+    def gaps_after_steps(problems: Tensor) -> Tensor:
+        """The last problem fills the spare places, in each of which it takes the same steps."""
+        count = steady_count(len(problems), len(tasks), tasks.device)
+        filled = torch.cat([problems, problems[-1:].expand(count - len(problems))])
+        return steps_on(filled)[0][: len(problems)]
+
     active, steps, begun = tasks[:0], torch.zeros_like(tasks), 0
     with torch.inference_mode():  # a step is twenty tiny operations, so their overhead counts
         while len(active) or begun < len(kinds):
@@ -60,7 +68,7 @@ def solve_dual(
                     slot_of[new] = free[kind_of[new] - begun]
                     active, begun = torch.cat([active, new]), begun + len(free)
             steps[active] += _STEPS
-            gaps = joined(advance, active, size=max(1, 4 * _CHUNK // points), row_bytes=80 * points)
+            gaps = joined(gaps_after_steps, active, size=max(1, 4 * _CHUNK // points), row_bytes=80 * points)
             active = active[(gaps >= tolerance) & (steps[active] < max_steps)]
     rise, fall = room
     coefficients, bias = torch.where(bounds > 0, fall, -rise), _bias(residual, rise > 0, fall > 0)
@@ -93,13 +101,13 @@ def _argmax(values: Float[Tensor, "problem point"], into: Int[Tensor, "problem 1
     return partial(torch.argmax, values, 1, True, out=into)
 
 
-def _advance(
+def advance(
     curvatures: Float[Tensor, "kernel point point"],
     kernels: Int[Tensor, " problem"],
     rooms: Float[Tensor, "2 problem point"],  # how far each coefficient may still rise and fall
     residuals: Float[Tensor, "problem point"],  # label minus decision value
     active: Int[Tensor, " active"],
-) -> Float[Tensor, " active"]:
+) -> tuple[Float[Tensor, " active"]]:
     """Take some steps on the active problems, and return their gaps.
 
     What a step computes for every point has the curvatures' precision. The coefficients keep their own.
@@ -136,7 +144,7 @@ def _advance(
         barred.scatter_(2, both, torch.eq(own_room, zero, out=own_barred))
     rooms.index_copy_(1, active, room)
     residuals.index_copy_(0, active, exact.add_(residual - before))
-    return _gap(room, exact)
+    return (_gap(room, exact),)
 
 
 def _bias(residual: Tensor, can_rise: Tensor, can_fall: Tensor) -> Tensor:

@@ -8,16 +8,18 @@ All weights are logarithms; padding has the weight minus infinity.
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from accent_torch.ops.logarithms import NEGLIGIBLE, log_add, log_sum
 from accent_torch.ragged import Ragged
+from accent_torch.replay import replayed, steady_count
 
 _BLOCK = 64  # the frames whose scores are held at once
 
@@ -34,30 +36,45 @@ class Graphs(NamedTuple):
     start: Float[Tensor, "item state"]
     end: Float[Tensor, "item state"]
 
+    def first(self, count: int) -> "Graphs":
+        return Graphs(*(part[:count] for part in self))
+
+
+def advance(
+    graphs: Graphs,
+    either: Callable[..., Tensor],
+    among: Callable[..., Tensor],
+    scores: Float[Tensor, "item state"],
+    frames: Float[Tensor, "frame item column"],
+) -> tuple[Float[Tensor, "item state"], Float[Tensor, "frame item node"]]:
+    """The scores of entering each state after these frames; and each frame's scores of the states, then the hubs."""
+    live, states, hubs = graphs.first(len(scores)), scores.shape[1], graphs.exits.shape[2]
+    exits, links = live.exits.flatten(1), live.links.flatten(1)
+    block = frames.gather(2, F.pad(live.columns, (0, hubs)).expand(len(frames), -1, -1))
+    for nodes in block.unbind():
+        in_states = nodes[:, :states].add_(scores)
+        arrived = among(nodes.gather(1, exits).view_as(live.exits).add_(live.exit_weights), 1)
+        nodes[:, states:] = among(arrived.gather(1, links).view_as(live.links).add_(live.link_weights), 1)
+        scores = either(in_states + live.loops, nodes.gather(1, live.sources).add_(live.entries))
+    return scores, block
+
 
 def _sweep(
     graphs: Graphs, emissions: Ragged, either: Callable[..., Tensor], among: Callable[..., Tensor], final: Tensor
 ) -> Iterator[tuple[slice, Graphs, Float[Tensor, "frame item node"]]]:
-    """Blocks of frames, the graphs of the items that reach them, and the scores of their states and then their hubs.
+    """Blocks of frames, the graphs of the items that reach them, and the scores of their nodes.
 
     It fills `final` with the score of ending in each state.
     """
-    states, hubs = graphs.columns.shape[1], graphs.exits.shape[2]
-    frames, scores = emissions.padded().transpose(0, 1), graphs.start
+    frames, scores, states = emissions.padded().transpose(0, 1), graphs.start, graphs.columns.shape[1]
+    steps = replayed(partial(advance, graphs, either, among))
     final.fill_(-torch.inf)
     for times, count in _stages(emissions):
-        live, scores = Graphs(*(part[:count] for part in graphs)), scores[:count]
-        exits, links = live.exits.flatten(1), live.links.flatten(1)
-        block = frames.new_empty(times.stop - times.start, count, states + hubs)
-        torch.gather(frames[times, :count], 2, live.columns.expand(len(block), -1, -1), out=block[..., :states])
-        for nodes, in_states, at_hubs in zip(block, *block.split([states, hubs], 2), strict=True):
-            in_states.add_(scores)
-            arrived = among(nodes.gather(1, exits).view_as(live.exits).add_(live.exit_weights), 1)
-            among(arrived.gather(1, links).view_as(live.links).add_(live.link_weights), 1, out=at_hubs)
-            scores = either(in_states + live.loops, nodes.gather(1, live.sources).add_(live.entries))
-        last = emissions.lengths[:count] - 1 - times.start
-        ending = block.gather(0, last.clamp(0, len(block) - 1)[None, :, None].expand(1, -1, states))[0] + live.end
-        final[:count] = ending.where(last[:, None] >= 0, final[:count])
+        live, (scores, block) = graphs.first(count), steps(scores[:count], frames[times, :count])
+        if any(times.start < size <= times.stop for size in emissions.sizes):
+            last = emissions.lengths[:count] - 1 - times.start
+            ending = block.gather(0, last.clamp(0, len(block) - 1)[None, :, None].expand(1, -1, states))[0] + live.end
+            final[:count] = ending.where(last[:, None] >= 0, final[:count])
         yield times, live, block
 
 
@@ -66,11 +83,15 @@ def _stages(emissions: Ragged) -> list[tuple[slice, int]]:
 
     Items that have ended drop off the back of the batch, so it is fastest with the longest first.
     """
-    sizes = np.array(emissions.sizes)
-    return [
-        (slice(first, min(first + _BLOCK, sizes.max())), int(np.flatnonzero(sizes > first)[-1]) + 1)
-        for first in range(0, sizes.max(), _BLOCK)
-    ]
+    sizes, stages = np.array(emissions.sizes), []
+    for first in range(0, sizes.max(), _BLOCK):
+        count = steady_count(int(np.flatnonzero(sizes > first)[-1]) + 1, len(sizes), emissions.device)
+        stages.append((slice(first, min(first + _BLOCK, sizes.max())), count))
+    return stages
+
+
+def _last_frames(emissions: Ragged) -> Bool[Tensor, "frame item 1"]:
+    return (torch.arange(1, max(emissions.sizes) + 1, device=emissions.device)[:, None] == emissions.lengths)[..., None]
 
 
 @torch.no_grad()
@@ -86,31 +107,41 @@ def occupancy(graphs: Graphs, emissions: Ragged) -> Ragged:
 
     It is the gradient of `forward`, found by handing each node's share back along the arcs that fed it.
     """
-    states, final = graphs.columns.shape[1], torch.empty_like(graphs.end)
-    blocks = list(_sweep(graphs, emissions, log_add, log_sum, final))
-    shares, posterior, ends = torch.zeros_like(final), final.softmax(1).nan_to_num(), set(emissions.sizes)
-    result = final.new_zeros(max(ends), len(emissions), emissions.values.shape[1])
-    for times, live, block in reversed(blocks):
-        count, exits, links = block.shape[1], live.exits.flatten(1), live.links.flatten(1)
-        # What share of each node's score came along each arc does not depend on later frames.
-        odds = _gathered(block, live.sources, live.entries).sub_(block[..., :states]).sub_(live.loops)
-        moving = odds.nan_to_num_().clamp_(NEGLIGIBLE, -NEGLIGIBLE).sigmoid_()
-        arrived = log_sum(leaving := _gathered(block, live.exits, live.exit_weights), 2)
-        by_link = _shares(_gathered(arrived, live.links, live.link_weights), block[..., states:])
-        arcs, share = (
-            zip(moving.unbind(), by_link.unbind(), _shares(leaving, arrived).unbind(), strict=True),
-            shares[:count],
-        )
-        for time, (entering, linking, exiting) in reversed(list(enumerate(arcs, times.start))):
-            moved = torch.threshold_(entering.mul_(share), 1e-12, 0)  # denormal numbers would slow a CPU severalfold
-            back = torch.zeros_like(block[0]).scatter_add_(1, live.sources, moved)
-            via = linking.mul_(back[:, None, states:]).flatten(1)
-            left = exiting.mul_(torch.zeros_like(arrived[0]).scatter_add_(1, links, via)[:, None]).flatten(1)
-            share.sub_(moved).add_(back[:, :states]).scatter_add_(1, exits, left)
-            if time + 1 in ends:
-                share.copy_(posterior[:count].where(emissions.lengths[:count, None] == time + 1, share))
-            result[time, :count].scatter_add_(1, live.columns, share)
+    blocks = list(_sweep(graphs, emissions, log_add, log_sum, final := torch.empty_like(graphs.end)))
+    shares, ends, columns = torch.zeros_like(final), _last_frames(emissions).to(final.dtype), emissions.values.shape[1]
+    result = final.new_zeros(len(ends), len(emissions), columns)
+    steps = replayed(partial(hand_back, graphs, final.softmax(1).nan_to_num(), columns))
+    for times, _, block in reversed(blocks):
+        count = block.shape[1]
+        shares[:count], result[times, :count] = steps(shares[:count], block, ends[times, :count])
     return emissions.with_values(result[emissions.steps(), emissions.owners])
+
+
+def hand_back(
+    graphs: Graphs,
+    posterior: Float[Tensor, "item state"],  # of ending in each state
+    columns: int,
+    share: Float[Tensor, "item state"],
+    block: Float[Tensor, "frame item node"],
+    ends: Float[Tensor, "frame item 1"],
+) -> tuple[Float[Tensor, "item state"], Float[Tensor, "frame item column"]]:
+    """From the states' shares after a block to those in its first frame, and to the columns' in every frame."""
+    (count, states), live = share.shape, graphs.first(len(share))
+    exits, links, posterior = live.exits.flatten(1), live.links.flatten(1), posterior[:count]
+    # What share of each node's score came along each arc does not depend on later frames.
+    odds = _gathered(block, live.sources, live.entries).sub_(block[..., :states]).sub_(live.loops)
+    moving = odds.nan_to_num_().clamp_(NEGLIGIBLE, -NEGLIGIBLE).sigmoid_()
+    arrived = log_sum(leaving := _gathered(block, live.exits, live.exit_weights), 2)
+    by_link = _shares(_gathered(arrived, live.links, live.link_weights), block[..., states:])
+    by_exit, result, share = _shares(leaving, arrived), block.new_zeros(len(block), count, columns), share.clone()
+    for time in reversed(range(len(block))):
+        moved = torch.threshold_(moving[time].mul_(share), 1e-12, 0)  # denormal numbers would slow a CPU severalfold
+        back = block.new_zeros(block.shape[1:]).scatter_add_(1, live.sources, moved)
+        via = by_link[time].mul_(back[:, None, states:]).flatten(1)
+        left = by_exit[time].mul_(block.new_zeros(arrived.shape[1:]).scatter_add_(1, links, via)[:, None]).flatten(1)
+        share.sub_(moved).add_(back[:, :states]).scatter_add_(1, exits, left).addcmul_(posterior, ends[time])
+        result[time].scatter_add_(1, live.columns, share)
+    return share, result
 
 
 def _gathered(scores: Float[Tensor, "frame item node"], origins: Int[Tensor, "item ..."], weights: Tensor) -> Tensor:
@@ -134,24 +165,45 @@ def viterbi(graphs: Graphs, emissions: Ragged) -> tuple[Ragged, Float[Tensor, " 
 
     Each state's predecessor is worked out for a block of frames at once, and kept in two bytes where that is enough.
     """
-    states, final, blocks = graphs.columns.shape[1], torch.empty_like(graphs.end), []
-    own = torch.arange(states, device=final.device, dtype=final.dtype)
-    for times, live, block in _sweep(graphs, emissions, torch.maximum, torch.amax, final):
-        entered = _gathered(block, live.sources, live.entries).sub_(live.loops).gt_(block[..., :states])
-        arrived, left = _best(_gathered(block, live.exits, live.exit_weights), live.exits.to(final.dtype))
-        via = _best(_gathered(arrived, live.links, live.link_weights), live.links.to(final.dtype))[1]
-        block[..., :states], block[..., states:] = own, left.gather(2, via.long())
-        before = _gathered(block, live.sources, -own).mul_(entered).add_(own)
-        blocks.append((times, before.to(torch.int16 if states < 1 << 15 else torch.int32)))
+    final, ends, choose = (
+        torch.empty_like(graphs.end),
+        _last_frames(emissions),
+        replayed(partial(_predecessors, graphs)),
+    )
+    sweep = _sweep(graphs, emissions, torch.maximum, torch.amax, final)
+    blocks, steps = [(times, *choose(block)) for times, _, block in sweep], replayed(trace_back)
     score, last = final.max(1, keepdim=True)
-    path, ends = last.repeat(max(emissions.sizes) + 1, 1, 1), set(emissions.sizes)
+    path = last.repeat(len(ends) + 1, 1, 1)
     for times, before in reversed(blocks):
-        steps, count = path[:, : before.shape[1]], before.shape[1]
-        for time, origins in reversed(list(enumerate(before.long(), times.start))):
-            torch.gather(origins, 1, steps[time + 1], out=steps[time])
-            if time + 1 in ends:
-                steps[time] = last[:count].where(emissions.lengths[:count, None] == time + 1, steps[time])
+        count = before.shape[1]
+        (path[times, :count],) = steps(path[times.stop, :count], before, ends[times, :count], last[:count])
     return emissions.with_values(path[emissions.steps(), emissions.owners, 0]), score[:, 0]
+
+
+def _predecessors(graphs: Graphs, block: Float[Tensor, "frame item node"]) -> tuple[Int[Tensor, "frame item state"]]:
+    """The state in each frame from which each state of the next is best reached."""
+    live, states = graphs.first(block.shape[1]), graphs.columns.shape[1]
+    own = torch.arange(states, device=block.device, dtype=block.dtype)
+    entered = _gathered(block, live.sources, live.entries).sub_(live.loops).gt_(block[..., :states])
+    arrived, left = _best(_gathered(block, live.exits, live.exit_weights), live.exits.to(block.dtype))
+    via = _best(_gathered(arrived, live.links, live.link_weights), live.links.to(block.dtype))[1]
+    block[..., :states], block[..., states:] = own, left.gather(2, via.long())
+    before = _gathered(block, live.sources, -own).mul_(entered).add_(own)
+    return (before.to(torch.int16 if states < 1 << 15 else torch.int32),)
+
+
+def trace_back(
+    state: Int[Tensor, "item 1"],
+    before: Int[Tensor, "frame item state"],
+    ends: Bool[Tensor, "frame item 1"],
+    last: Int[Tensor, "item 1"],
+) -> tuple[Int[Tensor, "frame item 1"]]:
+    """A block's states, from the one after it. In an item's last frame, every state leads back to its `last`."""
+    path = []
+    for origins in last.to(before.dtype).where(ends, before).long().unbind()[::-1]:
+        state = origins.gather(1, state)
+        path.append(state)
+    return (torch.stack(path[::-1]),)
 
 
 @torch.no_grad()
@@ -163,17 +215,33 @@ def chain_scores(
     A chain starts and ends in the `optional` column, whose states may be skipped, and is padded with -1. With no hubs
     and no path to trace, this costs far less for each chain than `viterbi`.
     """
-    frames, columns = emissions.padded().transpose(0, 1), chains.clamp(min=0).flatten(1)
+    frames, ends = emissions.padded().transpose(0, 1), _last_frames(emissions)
     skips = torch.zeros_like(chains, dtype=frames.dtype).masked_fill_(chains.roll(1, 2) != optional, -torch.inf)
-    scores, ends = F.pad(torch.full_like(skips, -torch.inf), (2, 0), value=-torch.inf), set(emissions.sizes)
+    scores = F.pad(torch.full_like(skips, -torch.inf), (2, 0), value=-torch.inf)
     scores[..., 2] = 0
-    last, result = (chains >= 0).sum(2, keepdim=True), skips[..., 0].clone()
+    last = (chains >= 0).sum(2, keepdim=True) + torch.arange(2, device=chains.device)
+    steps = replayed(partial(advance_chains, chains.clamp(min=0).flatten(1), skips, last))
+    result = torch.full_like(skips[..., 0], -torch.inf)
     for times, count in _stages(emissions):
-        here, before, two_before = (scores[:count, :, first:][..., : chains.shape[2]] for first in (2, 1, 0))
-        for time, frame in enumerate(frames[times, :count], times.start):
-            best = torch.maximum(torch.maximum(here, before), two_before + skips[:count])
-            torch.add(best, frame.gather(1, columns[:count]).view_as(best), out=here)
-            if time + 1 in ends:
-                ending = scores.gather(2, torch.cat([last, last + 1], 2)).amax(2)
-                result = ending.where(emissions.lengths[:, None] == time + 1, result)
+        scores, ending = steps(scores[:count], frames[times, :count], ends[times, :count])
+        result[:count].clamp_(min=ending)
     return result
+
+
+def advance_chains(
+    columns: Int[Tensor, "item chain*state"],
+    skips: Float[Tensor, "item chain state"],
+    last: Int[Tensor, "item chain 2"],
+    scores: Float[Tensor, "item chain 2+state"],
+    frames: Float[Tensor, "frame item column"],
+    ends: Bool[Tensor, "frame item 1"],
+) -> tuple[Float[Tensor, "item chain 2+state"], Float[Tensor, "item chain"]]:
+    """The scores after these frames, and the best of the `last` states for the items that end in them."""
+    columns, skips, last = (part[: len(scores)] for part in (columns, skips, last))
+    scores, endings = scores.clone(), []
+    here, before, two_before = scores[..., 2:], scores[..., 1:-1], scores[..., :-2]
+    for frame in frames.unbind():
+        best = (two_before + skips).clamp_(min=before)
+        here.clamp_(min=best).add_(frame.gather(1, columns).view_as(best))
+        endings.append(scores.gather(2, last))
+    return scores, torch.stack(endings).amax(3).where(ends, -torch.inf).amax(0)
