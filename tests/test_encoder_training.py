@@ -156,13 +156,13 @@ def test_no_fold_trains_or_calibrates_on_speakers_that_it_must_not(corpus, encod
 def test_crops_are_balanced_keep_to_their_part_and_hold_the_recordings_speech(corpus, encoder, store):
     rows = read_manifest(corpus)
     found = Workspace(store, precision=torch.float32).extract(SpeechEncoder(encoder, segments=False), rows, ["frame"])
-    crops = Crops(found, 20, Resources(num_workers=2))
+    crops = Crops(found, 20, Augmentation(), Resources(num_workers=2))
     uneven = [index for index, row in enumerate(rows) if row.label == rows[0].label or row.speaker == rows[2].speaker]
     first, last = (crops.draw(crops.voices(uneven), range(200), 0, held_back) for held_back in (False, True))
     assert sum(rows[crop.row].label == rows[0].label for crop in first) == 100
     assert all(crop.stop <= other.first for crop in first for other in last if crop.row == other.row)
     (batch,) = crops.batches(first[:3], 3)
-    for crop, samples in zip(first, batch.samples, strict=False):
+    for crop, (samples, *_) in zip(first, batch, strict=False):
         starts = found.store.entry(found.results[crop.row])["frame"][crop.first : crop.stop, 0]
         expected = sound_of(records(corpus)[crop.row])[np.round(starts * 16_000).astype(int)[:, None] + range(640)]
         assert np.corrcoef(samples, expected.flatten())[0, 1] > 0.99
@@ -174,7 +174,7 @@ def test_the_kept_encoder_is_the_one_that_was_trained(family, learn, tmp_path):
     write_encoder(tmp_path, family)
     frontend, head = SpeechEncoder(str(tmp_path), segments=False), FramePhoneLDA()
     frontend.precision, settings = torch.float32, EncoderTraining(learn, top_layers=1)
-    learner = Learner(frontend, head, torch.empty(0), Augmentation(), settings, 0)
+    learner = Learner(frontend, head, torch.empty(0), settings, 0)
     assert any(".layers.0." in name for name in learner.adapters.names) == (learn != "top")
     inputs = learner.network.inputs(torch.randn(2, 8000))
     learner.frames(inputs, learner.weights())[..., 0].sum().backward()

@@ -1,10 +1,11 @@
+from copy import deepcopy
 from functools import partial
 
 import pytest
 import torch
 
 from accent_torch.benchmark.problems import SVMGrid
-from accent_torch.estimators import smo
+from accent_torch.estimators import kmeans, smo
 from accent_torch.estimators.topology import Costs, Passage, word_graphs
 from accent_torch.ops import trellis
 from accent_torch.ops.logarithms import log_add, log_sum
@@ -61,7 +62,14 @@ def loop_bodies():
     ends, start = torch.tensor([[False, True], [True, False]])[..., None], torch.rand_like(graphs.start)
     block, state = trellis.advance(graphs, log_add, log_sum, start, frames)[1], torch.tensor([[1], [0]])
     chains = torch.randint(11, (2, 3)), torch.zeros(2, 1, 3), torch.tensor([3, 4]).repeat(2, 1, 1)
+    centres, points, sizes = torch.randn(5, 2), torch.randn(9, 2), torch.tensor([2, 3])
+    runs = sizes, sizes.repeat_interleave(sizes) - 2, torch.tensor(0.1), torch.tensor([0, 99]), 1.8
+    signs, pair = torch.tensor([1.0, -1.0] * 4 + [1.0]).repeat(2, 1), torch.arange(2)
+    curvatures = (2 - 2 * (-torch.cdist(points, points).square()).exp()).clamp(min=1e-12)[None]
     return {
+        "smo": partial(smo.advance, curvatures, 0 * pair, torch.stack([signs, -signs]).relu(), signs, pair),
+        "closest": partial(kmeans.closest, centres, centres.square().sum(1, True) / 2, [(1, 2), (1, 3)], points),
+        "centres": partial(kmeans.move_centres, *runs, centres, points[:5], torch.arange(5), sizes > 0),
         "viterbi": partial(trellis.advance, graphs, torch.maximum, torch.amax, start, frames),
         "forward": partial(trellis.advance, graphs, log_add, log_sum, start, frames),
         "occupancy": partial(trellis.hand_back, graphs, start.softmax(1), 11, start, block, ends.double()),
@@ -70,8 +78,11 @@ def loop_bodies():
     }
 
 
-@pytest.mark.parametrize("name", ["viterbi", "forward", "occupancy", "backtrace", "chains"])
-def test_a_loop_body_compiles_whole(name):
+@pytest.mark.parametrize(
+    "name", ["viterbi", "forward", "occupancy", "backtrace", "chains", "smo", "closest", "centres"]
+)
+def test_a_loop_body_compiles_whole(name, monkeypatch):
+    monkeypatch.setattr(smo, "_STEPS", 2)
     body = loop_bodies()[name]
-    compiled = torch.compile(body.func, fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(*body.args), body())
+    compiled, own = torch.compile(body.func, fullgraph=True, backend="eager"), deepcopy(body)
+    torch.testing.assert_close(compiled(*own.args), body())

@@ -158,7 +158,7 @@ def _training_step(setting: Setting) -> Work:
     """Of whisper-tiny's shape, or of whisper-small's for a large batch on a GPU."""
     shape = "small" if setting.large and setting.device.type == "cuda" else "tiny"
     step = TrainingStep(shape, 18 if setting.large else 2, setting.device)
-    return Work(step, len(step.samples), "crops")
+    return Work(step, len(step.crops), "crops")
 
 
 STAGES: dict[str, Callable[[Setting], Work]] = {

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 
 from accent_torch.frontends import SpeechEncoder
-from accent_torch.frontends.augmentation import Augmentation
+from accent_torch.frontends.augmentation import Augmentation, Copy
 from accent_torch.frontends.encoder import FRAME
 from accent_torch.heads import FramePhoneLDA
 from accent_torch.model.recipe import EncoderTraining
+from accent_torch.networks.pretrained import RATE
 from accent_torch.networks.wav2vec2 import quiet_transformers
+from accent_torch.training.crops import Decoded
 from accent_torch.training.learner import SOURCE_FRAMES, Learner
 
 SHAPES = {"tiny": (384, 4), "base": (512, 6), "small": (768, 12)}  # Whisper's widths and depths
@@ -28,15 +30,16 @@ class TrainingStep:
         head.phone_weights, head.votes = torch.randn(1, _PHONES, width + 1), torch.ones(_PHONES)
         head.spoken, self.settings = torch.arange(_PHONES) > 0, settings or EncoderTraining()
         discriminants = torch.randn(1, _PHONES, width + 1, CLASSES, device=device) / width
-        self.learner = Learner(frontend.to(device), head.to(device), discriminants, Augmentation(), self.settings, 0)
+        self.learner = Learner(frontend.to(device), head.to(device), discriminants, self.settings, 0)
         self.learner.to(device).build(scaled=False)
         self.optimizer = torch.optim.AdamW(self.learner.parameters(), 1e-5)
-        self.samples = np.random.default_rng(0).standard_normal((crops, SOURCE_FRAMES * FRAME), np.float32)
+        noise = np.random.default_rng(0).standard_normal((crops, SOURCE_FRAMES * FRAME), np.float32)
+        self.crops = [Decoded(samples, Copy(Augmentation(), 0).draw(samples, RATE, False), 0) for samples in noise]
 
     @torch.enable_grad()
     def __call__(self) -> None:
-        count = len(self.samples)
-        accent, drift = self.learner(self.samples, [crop % CLASSES for crop in range(count)], [0] * count) / count
+        count = len(self.crops)
+        accent, drift = self.learner(self.crops, [crop % CLASSES for crop in range(count)], [0] * count) / count
         self.optimizer.zero_grad()
         (accent + self.settings.anchor * drift).backward()
         self.optimizer.step()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from accent_torch.ops.chunks import in_chunks, joined
@@ -36,12 +36,18 @@ def nearest(points: Float[Tensor, "point dim"], vocabularies: Sequence[Tensor]) 
     half_norms = centres.square().sum(1, keepdim=True) / 2
     sizes, repeats = torch.tensor([len(v) for v in vocabularies], device="cpu").unique_consecutive(return_counts=True)
     groups = list(zip(repeats.tolist(), sizes.tolist(), strict=True))
+    work = partial(closest, centres, half_norms, groups)
+    return joined(work, points.detach(), size=max(512, (1 << 19) // len(centres)), row_bytes=5 * len(centres))
 
-    def closest(chunk: Tensor) -> Tensor:
-        distances = torch.addmm(half_norms, centres, chunk.T, alpha=-1).split([count * size for count, size in groups])
-        return torch.cat([_argmin(part.unflatten(0, group)) for part, group in zip(distances, groups, strict=True)]).T
 
-    return joined(closest, points.detach(), size=max(512, (1 << 19) // len(centres)), row_bytes=5 * len(centres))
+def closest(
+    centres: Float[Tensor, "centre dim"],
+    half_norms: Float[Tensor, "centre 1"],
+    groups: Sequence[tuple[int, int]],  # how many vocabularies in a row have which size
+    points: Float[Tensor, "point dim"],
+) -> Int[Tensor, "point vocabulary"]:
+    distances = torch.addmm(half_norms, centres, points.T, alpha=-1).split([count * size for count, size in groups])
+    return torch.cat([_argmin(part.unflatten(0, group)) for part, group in zip(distances, groups, strict=True)]).T
 
 
 def _argmin(distances: Float[Tensor, "vocabulary centre point"]) -> Int[Tensor, "vocabulary point"]:
@@ -121,23 +127,40 @@ def lloyd(
             sums.add_(part)
         counts.index_add_(0, new, torch.ones_like(new)).index_add_(0, old, torch.ones_like(old), alpha=-1)
 
-    worthwhile = min_gain * scatter * runs.lengths / max(sizes)
+    least_shift, least_gain = tolerance * scatter / points.numel(), min_gain * scatter * runs.lengths / max(sizes)
+    move = partial(move_centres, runs.lengths, runs.owners, least_shift, least_gain, overshoot)
     going, steps = torch.ones_like(runs.lengths, dtype=torch.bool), torch.zeros_like(runs.lengths)
     everything = active = list(range(len(sizes)))
     for _ in range(max_steps):
         reassign(active)
-        means = torch.where(counts[:-1, None] > 0, (sums / counts[:, None])[:-1].to(points.dtype), centres)
-        moved = (means - centres).square().sum(1)
-        shift, gain = runs.with_values(torch.stack([moved, moved * counts[:-1]], 1)).sum().unbind(1)
         steps += going
-        going &= (shift > tolerance * scatter / points.numel()) & (gain > worthwhile)
-        centres.copy_(centres.lerp(means, overshoot).where(going[runs.owners, None], means))
+        moved, going = move(centres, sums[:-1], counts[:-1], going)
+        centres.copy_(moved)
         if not (active := list(compress(everything, going.tolist()))):
             break
     reassign(everything)
     exact = centres.double()
     inertia = squares - runs.with_values((2 * sums[:-1] * exact - counts[:-1, None] * exact.square()).sum(1)).sum()
     return [Clustering(*run) for run in zip(views, inertia.tolist(), (~going).tolist(), steps.tolist(), strict=True)]
+
+
+def move_centres(
+    sizes: Int[Tensor, " run"],
+    owners: Int[Tensor, " centre"],
+    least_shift: Float[Tensor, ""],
+    least_gain: Float[Tensor, " run"],
+    overshoot: float,
+    centres: Float[Tensor, "centre dim"],
+    sums: Float[Tensor, "centre dim"],
+    counts: Int[Tensor, " centre"],
+    going: Bool[Tensor, " run"],
+) -> tuple[Float[Tensor, "centre dim"], Bool[Tensor, " run"]]:
+    """The next centres, and which runs go on."""
+    means = torch.where(counts[:, None] > 0, (sums / counts[:, None]).to(centres.dtype), centres)
+    moved = (means - centres).square().sum(1)
+    shift, gain = Ragged(torch.stack([moved, moved * counts], 1), sizes).sum().unbind(1)
+    going = going & (shift > least_shift) & (gain > least_gain)
+    return centres.lerp(means, overshoot).where(going[owners, None], means), going
 
 
 def _sums(rows: Float[Tensor, "row dim"], clusters: Int[Tensor, " row"], count: int) -> Float[Tensor, "cluster dim"]:

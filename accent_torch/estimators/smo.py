@@ -96,7 +96,7 @@ def _fill(curvatures: Tensor, slots: Tensor, distances: Tensor, tasks: Tensor, g
 
 def _argmax(values: Float[Tensor, "problem point"], into: Int[Tensor, "problem 1"]) -> Callable[[], object]:
     """A function that finds each row's largest value. On a CPU only NumPy's is vectorised."""
-    if values.is_cpu:
+    if values.is_cpu and not torch.compiler.is_compiling():
         return partial(values.numpy().argmax, 1, into.numpy()[:, 0])
     return partial(torch.argmax, values, 1, True, out=into)
 

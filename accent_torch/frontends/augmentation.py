@@ -71,7 +71,7 @@ def _read_folder(folder: str | None, seconds: float) -> list[Samples]:
     return sounds
 
 
-class _Draw(NamedTuple):
+class Draw(NamedTuple):
     """The changes to one piece."""
 
     speed: float
@@ -108,7 +108,7 @@ class Copy:
     def only_cropped(self) -> bool:
         return self.number % 3 == 2
 
-    def _draw(self, samples: Samples, rate: int, timed: bool) -> _Draw:
+    def draw(self, samples: Samples, rate: int, timed: bool) -> Draw:
         """From the samples, so that it does not depend on the batch, the rank or the file's name."""
         random = np.random.default_rng([*self.seed, zlib.crc32(np.ascontiguousarray(samples).data)])
         uniform, (noises, rooms) = random.uniform, self.augmentation.sounds
@@ -134,25 +134,28 @@ class Copy:
         if noises and uniform() < 0.5:
             given = noises[random.integers(len(noises))][::step]
             noise, colour = np.resize(np.roll(given, random.integers(len(given))), length), 0 * colour
-        return _Draw(speed, delay, length, np.r_[seconds, direct, ratio, band, shape, colour], room, noise)
+        return Draw(speed, delay, length, np.r_[seconds, direct, ratio, band, shape, colour], room, noise)
 
-    @full_precision()
     def __call__(self, signals: Ragged, on_host: Sequence[Samples], rate: int, timed: bool) -> Changed:
         """If the signals are `timed` by an alignment, they keep their speed and their ends."""
-        draws, device = [self._draw(samples, rate, timed) for samples in on_host], signals.device
-        order = sorted(range(len(draws)), key=lambda index: draws[index].length)
-        parts: dict[int, Tensor] = {}
-        count = 4 if device.type == "cpu" else 64  # of similar length, so that little is padding
-        for group in (order[first : first + count] for first in range(0, len(order), count)):
-            own = [draws[index] for index in group]
-            waveforms = signals.rows(upload(group, device), max(signals.sizes[index] for index in group))
-            changed = zip(_change(waveforms, own, rate), own, strict=True)
-            parts |= dict(zip(group, (row[: draw.length] for row, draw in changed), strict=True))
-        joined = Ragged.from_list([parts[index] for index in range(len(draws))])
-        return Changed(joined, [draw.speed for draw in draws], [draw.delay / rate for draw in draws])
+        return apply_draws(signals, [self.draw(samples, rate, timed) for samples in on_host], rate)
 
 
-def _change(waveforms: Tensor, draws: Sequence[_Draw], rate: int) -> Tensor:
+@full_precision()
+def apply_draws(signals: Ragged, draws: Sequence[Draw], rate: int) -> Changed:
+    order, device = sorted(range(len(draws)), key=lambda index: draws[index].length), signals.device
+    parts: dict[int, Tensor] = {}
+    count = 4 if device.type == "cpu" else 64  # of similar length, so that little is padding
+    for group in (order[first : first + count] for first in range(0, len(order), count)):
+        own = [draws[index] for index in group]
+        waveforms = signals.rows(upload(group, device), max(signals.sizes[index] for index in group))
+        changed = zip(_change(waveforms, own, rate), own, strict=True)
+        parts |= dict(zip(group, (row[: draw.length] for row, draw in changed), strict=True))
+    joined = Ragged.from_list([parts[index] for index in range(len(draws))])
+    return Changed(joined, [draw.speed for draw in draws], [draw.delay / rate for draw in draws])
+
+
+def _change(waveforms: Tensor, draws: Sequence[Draw], rate: int) -> Tensor:
     device, longest = waveforms.device, max(draw.length for draw in draws)
     speeds, delays, lengths = upload([draw[:3] for draw in draws], device, torch.float64).unbind(1)
     settings = upload(np.stack([draw.settings for draw in draws]), device, torch.float32)

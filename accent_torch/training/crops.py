@@ -10,15 +10,16 @@ import numpy as np
 from accent_torch.errors import InputError, ItemError
 from accent_torch.extraction.resources import Resources, usable_cores
 from accent_torch.extraction.workspace import Extracted
+from accent_torch.frontends.augmentation import Augmentation, Copy, Draw
 from accent_torch.frontends.encoder import FRAME
 from accent_torch.media.decoder import Decoder
 from accent_torch.media.prefetch import interleaved
-from accent_torch.media.waveforms import Excerpt, ExcerptReader
+from accent_torch.media.waveforms import ExcerptReader
 from accent_torch.networks.pretrained import RATE
 
 _HELD_BACK = 0.25  # of each recording's speech, at its end
 _LONGEST_SPAN = 30  # seconds that are decoded for one crop, pauses included
-_AHEAD_BYTES = 64 << 20
+_AHEAD_BYTES = 256 << 20
 Voices = list[list[list[int]]]  # rows, by class and speaker
 
 
@@ -28,18 +29,24 @@ class Crop(NamedTuple):
     stop: int
 
 
-class CropBatch(NamedTuple):
-    """On the host."""
+class Decoded(NamedTuple):
+    """A crop on the host. Drawing its changes takes longer than a GPU needs to learn from it, so its thread does."""
 
-    samples: np.ndarray  # (crop, sample)
-    rows: np.ndarray
+    samples: np.ndarray
+    draw: Draw
+    row: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.samples.nbytes + self.draw.room.nbytes + self.draw.noise.nbytes
 
 
 class Crops:
     """From rows whose stored `frame` column says where their speech is. Pauses are cut out, as in extraction."""
 
-    def __init__(self, corpus: Extracted, frames: int, resources: Resources) -> None:
+    def __init__(self, corpus: Extracted, frames: int, augmentation: Augmentation, resources: Resources) -> None:
         self.corpus, self.keys, self.frames, self.resources = corpus, corpus.keys(), frames, resources
+        self.copy = Copy(augmentation, 0)
         self.sizes = {row: corpus.store.entries[key]["frame"].rows for row, key in self.keys.items()}
 
     def voices(self, rows: Sequence[int]) -> Voices:
@@ -62,15 +69,14 @@ class Crops:
             crops.append(Crop(row, first, min(stop, first + self.frames)))
         return crops
 
-    def batches(self, crops: Sequence[Crop], size: int) -> Iterator[CropBatch]:
+    def batches(self, crops: Sequence[Crop], size: int) -> Iterator[list[Decoded]]:
         workers = usable_cores() if self.resources.num_workers is None else max(1, self.resources.num_workers)
         decoders = [Decoder(ExcerptReader(0), self.resources.timeout) for _ in range(workers)]
         with interleaved(range(len(crops)), lambda at, own: self._read(crops[at], own), decoders, _AHEAD_BYTES) as read:
             while pairs := list(islice(read, size)):
-                rows = np.array([crops[at].row for at, _ in pairs])
-                yield CropBatch(np.stack([piece.samples for _, piece in pairs]), rows)
+                yield [decoded for _, decoded in pairs]
 
-    def _read(self, crop: Crop, decoder: Decoder) -> Iterator[Excerpt]:
+    def _read(self, crop: Crop, decoder: Decoder) -> Iterator[Decoded]:
         """Speech that is too short is repeated."""
         row, (times,) = self.corpus.rows[crop.row], self.corpus.store.read([self.keys[crop.row]], "frame")
         starts = times[crop.first : crop.stop, 0].astype(float)
@@ -84,4 +90,4 @@ class Crops:
             sound = np.zeros(1, np.float32)
         places = np.round((starts - starts[0]) * RATE).astype(int)[:, None] + np.arange(FRAME)
         samples = np.resize(sound.take(places, mode="clip"), self.frames * FRAME)
-        yield Excerpt(samples, samples.nbytes)
+        yield Decoded(samples, self.copy.draw(samples, RATE, False), crop.row)

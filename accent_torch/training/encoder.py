@@ -22,7 +22,7 @@ from accent_torch.heads import FramePhoneLDA
 from accent_torch.model.classifier import Classifier
 from accent_torch.model.recipe import Recipe
 from accent_torch.store.shards import digest_of
-from accent_torch.training.crops import CropBatch, Crops
+from accent_torch.training.crops import Crops, Decoded
 from accent_torch.training.discriminants import TOO_FEW, out_of_fold_discriminants
 from accent_torch.training.learner import SOURCE_FRAMES, Learner
 from accent_torch.training.tuning import LEAST_GAIN, MONITOR
@@ -64,7 +64,8 @@ class EncoderTuning(LightningModule):
         assert recipe.encoder_training
         self.settings, self.seed, self.optimization = recipe.encoder_training, seed, optimization
         self._fitted, self.workspace = (classifier, corpus), workspace  # in a tuple, it stays out of the state dict
-        self.crops, targets = Crops(corpus, SOURCE_FRAMES, workspace.resources), classifier.targets(corpus, seed)
+        self.crops = Crops(corpus, SOURCE_FRAMES, classifier.augmentation, workspace.resources)
+        targets = classifier.targets(corpus, seed)
         self.fold = next(iter(targets.spare_folds()), -1)
         folds = dict(zip(corpus.keys(), targets.folds.tolist(), strict=True))
         self.voices, held_back = (
@@ -75,7 +76,7 @@ class EncoderTuning(LightningModule):
         frontend, head = classifier.frontend, classifier.head
         assert isinstance(frontend, SpeechEncoder) and isinstance(head, FramePhoneLDA)
         discriminants, self.solvers = out_of_fold_discriminants(classifier, corpus, self.fold, seed)
-        self.learner = Learner(frontend, head, discriminants, classifier.augmentation, self.settings, seed)
+        self.learner = Learner(frontend, head, discriminants, self.settings, seed)
         self.labels = {row: classifier.classes.index(corpus.rows[row].label) for row in folds}
         self.validation = Validation(self.crops, self.voices, held_back, self.labels, seed)
         self.register_buffer("best", parameters_to_vector(self.parameters()).detach())
@@ -89,7 +90,7 @@ class EncoderTuning(LightningModule):
     def train_dataloader(self) -> _Loader:
         size, steps = self.settings.batch_size, self.settings.steps_per_epoch
 
-        def batches() -> Iterator[CropBatch]:
+        def batches() -> Iterator[list[Decoded]]:
             first, own = self.current_epoch * steps, range(self.global_rank, size, self.trainer.world_size)
             numbers = [step * size + place for step in range(first, first + steps) for place in own]
             return self.crops.batches(self.crops.draw(self.voices, numbers, self.seed), len(own))
@@ -100,7 +101,7 @@ class EncoderTuning(LightningModule):
         return _Loader(1, lambda: iter([self.validation]))
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        """The augmentation is drawn from the samples on the host, so the step uploads them."""
+        """The step joins the crops and their changes, and uploads them."""
         return batch
 
     def configure_optimizers(self) -> Any:
@@ -125,10 +126,10 @@ class EncoderTuning(LightningModule):
             for logger in self.loggers:
                 logger.log_metrics(scores, 0)
 
-    def training_step(self, batch: CropBatch) -> Tensor:
-        labels, solvers = ([known[row] for row in batch.rows] for known in (self.labels, self.solvers))
+    def training_step(self, batch: list[Decoded]) -> Tensor:
+        labels, solvers = ([known[crop.row] for crop in batch] for known in (self.labels, self.solvers))
         share = (ranks := self.trainer.world_size) / self.settings.batch_size  # DDP averages the ranks' gradients
-        accent, drift = share * self.learner(batch.samples, labels, solvers)
+        accent, drift = share * self.learner(batch, labels, solvers)
         for name, value in (("train/loss", accent), ("train/drift", drift)):
             self.log(name, value, prog_bar=True, on_step=False, on_epoch=True, batch_size=1, sync_dist=ranks > 1)
         return accent + self.settings.anchor * drift

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from accent_torch.errors import InputError
 from accent_torch.frontends.activity import FRAME_SECONDS
-from accent_torch.frontends.augmentation import Augmentation, Copy
+from accent_torch.frontends.augmentation import apply_draws
 from accent_torch.frontends.encoder import FRAME, SpeechEncoder, band_limited, levelled
 from accent_torch.heads import FramePhoneLDA
 from accent_torch.model.recipe import EncoderTraining
@@ -18,6 +17,7 @@ from accent_torch.networks.pretrained import RATE
 from accent_torch.ops.precision import full_precision
 from accent_torch.ragged import Batch, Ragged
 from accent_torch.training.adapters import Adapters
+from accent_torch.training.crops import Decoded
 from accent_torch.transfer import upload
 
 FRAMES = 75  # of 40 ms in a crop
@@ -34,13 +34,11 @@ class Learner(nn.Module):
         frontend: SpeechEncoder,
         head: FramePhoneLDA,
         discriminants: Float[Tensor, "fold phone dim+1 class"],
-        augmentation: Augmentation,
         settings: EncoderTraining,
         seed: int,
     ) -> None:
         super().__init__()
-        self._parts, self.copy = (frontend, head), Copy(augmentation, 0)
-        self.discriminants = discriminants
+        self._parts, self.discriminants = (frontend, head), discriminants
         (self.depth,) = frontend.layers(head.columns).values()
         if settings.learn == "top" and settings.top_layers > self.depth:
             raise InputError(
@@ -62,11 +60,10 @@ class Learner(nn.Module):
         if self.network.dtype == torch.float16 and not scaled:
             self.network = self.frontend.network(self.depth, torch.float32)
 
-    def inputs(self, samples: np.ndarray) -> Tensor:
-        """Each crop is changed in its own way, which follows from its samples."""
-        device = self.frontend.device
-        changed = self.copy(Ragged.from_arrays(list(samples), device), list(samples), RATE, False).signals
-        heard = changed.rows(torch.arange(len(samples), device=device), FRAMES * FRAME)
+    def inputs(self, crops: Sequence[Decoded]) -> Tensor:
+        signals = Ragged.from_arrays([crop.samples for crop in crops], device := self.frontend.device)
+        changed = apply_draws(signals, [crop.draw for crop in crops], RATE).signals
+        heard = changed.rows(torch.arange(len(crops), device=device), FRAMES * FRAME)
         heard = band_limited(heard, self.frontend.high_hz)
         return self.network.inputs(levelled(heard, heard.std(1, keepdim=True)))
 
@@ -93,13 +90,13 @@ class Learner(nn.Module):
         return self.head.likeliest_phones(self.batch(frames))
 
     @full_precision()
-    def forward(self, samples: np.ndarray, labels: Sequence[int], solvers: Sequence[int]) -> Float[Tensor, "2"]:
+    def forward(self, crops: Sequence[Decoded], labels: Sequence[int], solvers: Sequence[int]) -> Float[Tensor, "2"]:
         """Sums over the crops: the cross-entropy under each one's discriminants, and the drift from the frozen frames.
 
         The frozen encoder says which phone a frame is, so training cannot gain by renaming the phones.
         """
         with torch.no_grad():
-            frozen = self.frames(inputs := self.inputs(samples), {})
+            frozen = self.frames(inputs := self.inputs(crops), {})
             shares = self.head.frame_shares(self.batch(frozen)).unflatten(0, frozen.shape[:2])
         frames, (truth, own) = self.frames(inputs, self.weights()), upload([labels, solvers], frozen.device)
         cells = shares.mT @ F.pad(frames, (0, 1), value=1)

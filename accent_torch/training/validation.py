@@ -35,7 +35,7 @@ class Validation:
     def __call__(self, learner: Learner, share: float) -> tuple[float, float]:
         """The cross-entropy at the best scale, so that larger scores gain nothing; and the UAR. Classes count alike."""
         if not self._inputs:
-            self._inputs = [[learner.inputs(b.samples) for b in self.crops.batches(own, _BATCH)] for own in self.drawn]
+            self._inputs = [[*map(learner.inputs, self.crops.batches(own, _BATCH))] for own in self.drawn]
             self._phones = [learner.phones(learner.frames(inputs, {})) for inputs in self._inputs[0]]
         head, weights, classes = deepcopy(learner.head), learner.weights(share), max(self.labels[0]) + 1
         solved, scored = ([learner.batch(learner.frames(part, weights).half()) for part in own] for own in self._inputs)
