@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback
-from support import arguments, read_csv, run, sound_of, write_encoder
+from support import arguments, read_csv, records, run, sound_of, write_encoder
 
 import accent_torch
 from accent_torch.data.manifest import read_manifest
