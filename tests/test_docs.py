@@ -89,7 +89,7 @@ def test_the_commands_run_as_written(corpus, encoder, tmp_path, monkeypatch):
     assert (tmp_path / "listening/index.html").exists()
 
 
-@pytest.mark.parametrize("page", ["accuracy", "alignment", "listening", "papers", "training"])
+@pytest.mark.parametrize("page", ["accuracy", "alignment", "listening", "papers", "recipes", "report", "training"])
 def test_the_commands_that_need_other_data_are_understood(page):
     lines = [line for line in commands(ROOT / f"docs/{page}.md") if line[0] not in ("listen", "manifest")]
     assert lines
