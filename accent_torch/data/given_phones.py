@@ -25,17 +25,14 @@ def given_phones(row: Row, sample_rate: int = TIMIT_RATE, duration: float = 0.0)
     try:
         name, own = chosen_part(row)
         intervals = parts_of(path)[1][name]
-        if not own and path.suffix.lower() != ".phn":
-            return phones_of(path, name)
         # Kaldi counts a segment's times from its start. Times that outlast the segment can only be the recording's.
-        if own and max((i.end for i in intervals), default=0) <= (row.end or math.inf) - row.start + 0.05:
-            last = row.end or math.inf
-            intervals = [Interval(row.start + a, min(row.start + b, last), label) for a, b, label in intervals]
+        if own and max((i.end for i in intervals), default=0) <= (last := row.end or math.inf) - row.start + 0.05:
+            return as_phones(path, [Interval(row.start + a, min(row.start + b, last), c) for a, b, c in intervals])
+        scale = 1.0
         if path.suffix.lower() == ".phn" and intervals and duration and (end := intervals[-1].end) > 1e-9:
             # These count samples: TIMIT's own, if the audio has been resampled since, or else the recording's.
             scale = min(1, TIMIT_RATE / sample_rate, key=lambda scale: abs(math.log(end * scale / duration)))
-            intervals = [Interval(start * scale, end * scale, label) for start, end, label in intervals]
-        return as_phones(path, intervals)
+        return phones_of(path, name, scale)
     except (InputError, OSError) as error:
         raise ItemError("bad alignment", str(error)) from None
 

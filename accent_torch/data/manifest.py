@@ -105,13 +105,14 @@ def rows_of(records: Iterable[Record | Row]) -> list[Row]:
 
 
 def in_reading_order(rows: Sequence[Row], indices: Sequence[int]) -> Sequence[int]:
-    """Rows that lie in shards go in the order of those, so that no part of a shard is read twice."""
-    if not any(isinstance(rows[index].source, InShard) for index in indices):
-        return indices
+    """Rows in a shard go in its order, and the spans of a file in theirs, so that no part of either is read twice."""
+    firsts: dict[str, int] = {}
 
-    def position(index: int) -> tuple[str, int]:
-        source = rows[index].source
-        return (str(source.shard.path), source.position) if isinstance(source, InShard) else ("", index)
+    def position(index: int) -> tuple[str, int, float]:
+        row = rows[index]
+        if isinstance(row.source, InShard):
+            return str(row.source.shard.path), row.source.position, row.start
+        return "", index if row.source else firsts.setdefault(row.path, index), row.start
 
     return sorted(indices, key=position)
 

@@ -65,6 +65,11 @@ def has_one_choice(path: Path) -> bool:
     """Whether every row gets the same phones from it. False can also mean that this quick look cannot tell."""
     if path.suffix.lower() != ".textgrid":
         return not parts_of(path)[0]
+    return _has_one_phone_tier(path, _stamp(path))
+
+
+@lru_cache(maxsize=16)
+def _has_one_phone_tier(path: Path, stamp: object) -> bool:
     names = re.findall(r'"IntervalTier"[^"]*"([^"]*)', read_text(path))
     return sum(bool(_PHONE_TIER.search(name.replace("_", " "))) for name in names) == 1
 
@@ -216,14 +221,15 @@ def _textgrid(path: Path, text: str) -> dict[str, list[Interval]]:
     return tiers
 
 
-def phones_of(path: Path, name: str) -> list[Interval]:
-    """One tier or utterance, as `as_phones` gives it. The spans of a long recording share the list."""
-    return _phones_of(path, name, _stamp(path))
+def phones_of(path: Path, name: str, scale: float = 1) -> list[Interval]:
+    """One tier or utterance as `as_phones` gives it, with its times scaled. The spans of a recording share the list."""
+    return _phones_of(path, name, scale, _stamp(path))
 
 
 @lru_cache(maxsize=16)
-def _phones_of(path: Path, name: str, stamp: object) -> list[Interval]:
-    return as_phones(path, parts_of(path)[1][name])
+def _phones_of(path: Path, name: str, scale: float, stamp: object) -> list[Interval]:
+    intervals = parts_of(path)[1][name]
+    return as_phones(path, intervals if scale == 1 else [Interval(a * scale, b * scale, c) for a, b, c in intervals])
 
 
 def as_phones(path: Path, intervals: Sequence[Interval]) -> list[Interval]:

@@ -14,7 +14,8 @@ from accent_torch.data.manifest import MIX, Row
 from accent_torch.data.sources import Media
 from accent_torch.errors import ItemError
 from accent_torch.media.channels import Mixer
-from accent_torch.media.containers import chosen_track, open_media, timed_frames
+from accent_torch.media.containers import chosen_track
+from accent_torch.media.open_files import OpenFile, open_sound
 
 Samples = NDArray[np.float32]
 SILENCE = 1e-4  # a peak of three steps in 16 bits
@@ -31,9 +32,9 @@ def read_audio(
 ) -> Iterator[Samples]:
     """Blocks that join up to the span's samples. Where the track starts late or skips, they hold zeros."""
     position, stop, mixer = round(start * rate), math.inf if end is None else round(end * rate), Mixer(channel, rate)
-    with open_media(path) as container:
-        stream = chosen_track(container, "audio", track)
-        for first, channels in _resampled(container, stream, rate, start, math.inf if end is None else end + 0.1):
+    with open_sound(path, start) as file:
+        stream = chosen_track(file.container, "audio", track)
+        for first, channels in _resampled(file, stream, rate, start, math.inf if end is None else end + 0.1):
             block = mixer(channels[:, max(0, position - first) : int(max(0, min(stop - first, channels.shape[1])))])
             _check_samples(block)
             while position < min(first, stop):
@@ -64,7 +65,7 @@ def _check_in_step(samples: NDArray[np.generic]) -> None:
 
 
 def _resampled(
-    container: InputContainer, stream: av.AudioStream, rate: int, start: float, end: float
+    file: OpenFile, stream: av.AudioStream, rate: int, start: float, end: float
 ) -> Iterator[tuple[int, Samples]]:
     """(channel, sample) blocks with their first sample's index. A jump or a new format starts a new resampler."""
     resampler, shape, position, expected = None, None, 0, 0.0
@@ -84,7 +85,7 @@ def _resampled(
             yield position, block.to_ndarray().astype(np.float32, copy=False)
             position += block.samples
 
-    for seconds, frame in timed_frames(container, stream, start):
+    for seconds, frame in file.frames(stream, start):
         if seconds > end:
             break
         if shape != (now := (frame.sample_rate, frame.format.name, frame.layout.name)) or seconds > expected + 0.05:
@@ -105,10 +106,10 @@ class AudioSpan:
     def __init__(self, row: Row, rate: int, high_hz: float = 0.0) -> None:
         """The recording's own sample rate must reach `high_hz`."""
         path = row.media
-        with open_media(path) as container:
-            codec = chosen_track(container, "audio", row.track).codec_context
+        with open_sound(path) as file:
+            codec = chosen_track(file.container, "audio", row.track).codec_context
             self.own_rate = codec.sample_rate if codec else 0
-            self.declared_seconds = (container.duration or 0) / av.time_base
+            self.declared_seconds = (file.container.duration or 0) / av.time_base
         if 0 < self.own_rate < 2 * high_hz:
             raise ItemError(
                 "sample rate too low", f"{self.own_rate} Hz does not reach the {high_hz:g} Hz that is analysed"
@@ -165,8 +166,8 @@ def speech_span(
 
     This runs in the decoder because it decides which video frames are worth decoding.
     """
-    with open_media(path) as container:
-        if audible_track(container, track) is None:
+    with open_sound(path) as file:
+        if audible_track(file.container, track) is None:
             return start, end
     rate, hop = 8000, 80
     rest, powers = np.zeros(0, np.float32), []

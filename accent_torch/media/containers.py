@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from accent_torch.formats.truncation import is_truncated
 
 MAX_SECONDS = 24 * 3600
 MAX_PIXELS = 8192 * 8192
-_SEEK_BEYOND_SECONDS = 5.0
+SEEK_BEYOND_SECONDS = 5.0
+_INDEX_BYTES = 128 << 20  # a day of MP3 frames. FFmpeg thins a full index, and a seek then depends on earlier reads.
 # Containers that hold their own media. Playlists and scripts (HLS, DASH, concat, SDP) would open other files or URLs.
 _FORMATS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dv,eac3,flac,flv,ircam,ivf,matroska,mov,mp3,mpeg,mpegts,mxf,nistsphere,nut,"
@@ -44,25 +46,33 @@ def collected_notes() -> Iterator[list[str]]:
         _thread.notes = None
 
 
-@contextmanager
-def open_media(path: Media) -> Iterator[InputContainer]:
+def open_container(path: Media) -> InputContainer:
     content = b"" if isinstance(path, Path) else path.read()
     if not (size := path.stat().st_size if isinstance(path, Path) else len(content)):
         raise ItemError("empty file", str(path))
     with path.open("rb") if isinstance(path, Path) else io.BytesIO(content) as file:
         if is_truncated(file, size):
             raise ItemError("truncated file", f"{path} is shorter than its header says")
-    options = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
+    options = {"protocol_whitelist": "file", "format_whitelist": _FORMATS, "indexmem": str(_INDEX_BYTES)}
     try:
         opened = _InMemory(content) if content else f"file:{path}"
-        container = av.open(opened, "r", container_options=options, options={"max_pixels": str(MAX_PIXELS)})
+        return av.open(opened, "r", container_options=options, options={"max_pixels": str(MAX_PIXELS)})
     except av.FFmpegError as error:
         raise ItemError("not a media file", f"{path} is damaged, or is not audio or video ({error.strerror})") from None
+
+
+@contextmanager
+def decoding(path: Media) -> Iterator[None]:
     try:
-        with container:
-            yield container
+        yield
     except av.FFmpegError as error:
         raise ItemError("damaged file", f"{path} cannot be decoded ({error.strerror})") from None
+
+
+@contextmanager
+def open_media(path: Media) -> Iterator[InputContainer]:
+    with decoding(path), open_container(path) as container:
+        yield container
 
 
 def tracks(container: InputContainer, kind: str) -> list[Any]:
@@ -94,17 +104,33 @@ def start_seconds(container: InputContainer) -> float:
     return (container.start_time or 0) / av.time_base
 
 
-def timed_frames(container: InputContainer, stream: Any, start: float = 0.0) -> Iterator[tuple[float, Any]]:
-    """Decode from `start` or earlier. Each frame comes with its time in seconds from the start of the file."""
+@dataclass
+class Clock:
+    origin: float | None = None  # the timestamp that counts as 0, once the first frame has been decoded
+
+
+def timed_frames(
+    container: InputContainer, stream: Any, start: float = 0.0, clock: Clock | None = None
+) -> Iterator[tuple[float, Any]]:
+    """Decode from `start` or earlier. Each frame comes with its time in seconds from the start of the file.
+
+    A container can be read again from beyond `SEEK_BEYOND_SECONDS`, given the `clock` of its first reading.
+    """
     is_audio = stream.type == "audio"
     if stream.codec_context is None:
         raise ItemError("unknown codec", f"no decoder for the {stream.type} track")
-    # Sound alone starts with its first sample, whatever the encoder's delay does to the timestamps.
-    origin = start_seconds(container) if tracks(container, "video") else None
-    expected, bad_packets, damaged_tail = 0.0, 0, False
-    seek_to = start - 1 if start > _SEEK_BEYOND_SECONDS else None
+    clock, expected, bad_packets, damaged_tail = clock or Clock(), 0.0, 0, False
+    seek_to = start - 1 if start > SEEK_BEYOND_SECONDS else None
     back_off, first = 4.0, True
-    packets = container.demux(stream)
+
+    def seek() -> Iterator[av.Packet]:
+        nonlocal seek_to, back_off
+        assert clock.origin is not None and seek_to is not None
+        container.seek(int((clock.origin + max(seek_to, 0)) / stream.time_base), stream=stream)
+        seek_to, back_off = (seek_to - back_off if seek_to > 0 else None), back_off * 4
+        return container.demux(stream)
+
+    packets = container.demux(stream) if clock.origin is None else seek()
     while True:
         try:
             if (packet := next(packets, None)) is None:
@@ -121,14 +147,12 @@ def timed_frames(container: InputContainer, stream: Any, start: float = 0.0) -> 
             damaged_tail = False
         for frame in frames:
             seconds = frame.time
-            if origin is None:
-                origin = seconds or 0.0
-            seconds = expected if seconds is None else seconds - origin
+            if clock.origin is None:
+                # Sound alone starts with its first sample, whatever the encoder's delay does to the timestamps.
+                clock.origin = start_seconds(container) if tracks(container, "video") else seconds or 0.0
+            seconds = expected if seconds is None else seconds - clock.origin
             if first and seek_to is not None and (back_off == 4 or seconds > start):
-                # The first frame has fixed the clock. If a seek lands too late, go further back.
-                container.seek(int((origin + max(seek_to, 0)) / stream.time_base), stream=stream)
-                seek_to, back_off = (seek_to - back_off if seek_to > 0 else None), back_off * 4
-                packets = container.demux(stream)
+                packets = seek()  # the first frame has fixed the clock, or a seek has landed too late
                 break
             if seconds > MAX_SECONDS:
                 raise ItemError("too long", f"the limit is {MAX_SECONDS // 3600} hours")

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from accent_torch.data.manifest import MIX, Row
 from accent_torch.media.audio import SILENCE, Samples, audible_track, read_audio
 from accent_torch.media.containers import open_media, tracks
+from accent_torch.media.open_files import open_sound
 from accent_torch.media.pieces import Piece
 
 _RATE, _WINDOW = 16_000, 1024
@@ -39,9 +40,11 @@ class Cues(Piece):
 
 def span_seconds(row: Row) -> float:
     """How long the row's span is, going by the file's header or, if that does not say, by its packets."""
-    with open_media(row.media) as container:
-        end = (container.duration or 0) / av.time_base or row.end
-        end = end or max((float(p.pts * p.time_base) for p in container.demux() if p.pts and p.time_base), default=0)
+    with open_sound(row.media) as file:
+        end = (file.container.duration or 0) / av.time_base or row.end
+    if not end:
+        with open_media(row.media) as container:
+            end = max((float(p.pts * p.time_base) for p in container.demux() if p.pts and p.time_base), default=0)
     return max(0, min(end, row.end or math.inf) - row.start)
 
 
@@ -55,7 +58,8 @@ def samples_of(row: Row, rate: int, start: float, end: float) -> Samples:
 
 
 def read_cues(row: Row) -> Iterator[Cues]:
-    with open_media(row.media) as container:
+    with open_sound(row.media) as file:
+        container = file.container
         properties, audible = [f"container {container.format.name}"], False
         if (track := audible_track(container, row.track)) and (sound := track.codec_context):
             octave = round(math.log2(sound.bit_rate / 1000)) if sound.bit_rate else None

@@ -20,6 +20,7 @@ from accent_torch.data.manifest import Row
 from accent_torch.data.sources import Encoded
 from accent_torch.errors import Failure, ItemError
 from accent_torch.media.containers import collected_notes
+from accent_torch.media.open_files import keeping_open
 
 Reader = Callable[[Row], Iterator[Any]]  # it yields pieces, and may return their fingerprint
 
@@ -126,7 +127,7 @@ def serve() -> None:
         os.nice(5)  # it works ahead, so it should fill the gaps in its consumer's work and not interrupt it
         with suppress(OSError):  # the user's allowance may be spent
             fcntl.fcntl(replies, fcntl.F_SETPIPE_SZ, 1 << 20)  # the usual 64 kB take seven turns for one small frame
-    with suppress(EOFError, BrokenPipeError):
+    with suppress(EOFError, BrokenPipeError), keeping_open():
         while True:
             for message in _messages(*pickle.load(sys.stdin.buffer)):
                 pickle.dump(message, replies, protocol=5)
