@@ -45,7 +45,8 @@ class FrontEndPass(Pass):
         workers = usable_cores() if self.resources.num_workers is None else max(1, self.resources.num_workers)
         reader, timeout = self.frontend.reader(), self.resources.timeout
         decoders = [*gpu_decoders(reader, timeout, self.device), *(Decoder(reader, timeout) for _ in range(workers))]
-        return interleaved(in_reading_order(self.rows, self.share), self._events, decoders, self.batch_bytes)
+        order = in_reading_order(self.rows, self.share)
+        return interleaved(order, self._events, decoders, self.batch_bytes, lambda at: self.rows[at].path or at)
 
     def _key(self, row: Row) -> str:
         digests, chosen = self.store.digests, [row.track, row.channel] * ((row.track, row.channel) != (None, None))

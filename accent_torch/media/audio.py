@@ -90,8 +90,9 @@ def _resampled(
             break
         if shape != (now := (frame.sample_rate, frame.format.name, frame.layout.name)) or seconds > expected + 0.05:
             yield from drain(to_the_end=True)
-            resampler, waiting, shape = av.AudioResampler("fltp", rate=rate, frame_size=_BLOCK), av.AudioFifo(), now
-            position, expected = round(seconds * rate), seconds
+            # By default it would start and join a thread for each core, and give them nothing to do.
+            resampler, waiting = av.AudioResampler("fltp", rate=rate, frame_size=_BLOCK, threads=1), av.AudioFifo()
+            shape, position, expected = now, round(seconds * rate), seconds
         expected += frame.samples / frame.sample_rate
         frame.pts = None
         waiting.write(frame)

@@ -4,12 +4,14 @@ It is a plain subprocess: `multiprocessing` would import torch again in each one
 that is already in memory is decoded in the calling thread, since a process takes longer to start than that does.
 """
 
+import math
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from itertools import count
@@ -32,12 +34,29 @@ class Reading(NamedTuple):
     note: str = ""
 
 
+class _Watchdog(threading.Thread):
+    """Kills a process once its `deadline` passes. A timer for each message would cost a thread for each."""
+
+    def __init__(self, process: subprocess.Popen[bytes], timeout_seconds: float) -> None:
+        super().__init__(daemon=True)
+        self.process, self.timeout_seconds = process, min(timeout_seconds, threading.TIMEOUT_MAX)
+        self.deadline, self.fired, self.closed = math.inf, False, threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        while (left := self.deadline - time.monotonic()) > 0:
+            if self.closed.wait(min(left, self.timeout_seconds)):
+                return
+        self.fired = True
+        self.process.kill()
+
+
 class Decoder:
     """Starts with the first row, and again after a row that ends it."""
 
     def __init__(self, reader: Reader, timeout_seconds: float) -> None:
         self.reader, self.timeout_seconds = reader, timeout_seconds
-        self._process: subprocess.Popen[bytes] | None = None
+        self._watchdog: _Watchdog | None = None  # which holds the process
         self._interrupted = False
 
     def read(self, row: Row) -> Generator[Any, None, Reading]:
@@ -63,25 +82,25 @@ class Decoder:
         return message
 
     def _read(self, row: Row, sent: list[int]) -> Generator[Any, None, Reading]:
-        process = self._process = self._process or _start()
+        watchdog = self._watchdog = self._watchdog or _Watchdog(_start(), self.timeout_seconds)
+        process = watchdog.process
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
             process.stdin.write(pickle.dumps((self.reader, row)))
             process.stdin.flush()
         for number in count():
-            watchdog = threading.Timer(self.timeout_seconds, process.kill)
-            watchdog.daemon = True
-            watchdog.start()
+            watchdog.deadline = time.monotonic() + self.timeout_seconds
             try:
                 message = pickle.load(process.stdout)
             except (EOFError, pickle.UnpicklingError):
-                hung = watchdog.finished.wait(0.05)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.05)  # for its own exit status
                 self.close()
-                if hung:
+                if watchdog.fired:
                     raise ItemError("decoder hung", f"nothing came for {self.timeout_seconds:g} s") from None
                 raise ItemError("decoder crashed", f"exit status {process.returncode}") from None
             finally:
-                watchdog.cancel()
+                watchdog.deadline = math.inf
             if isinstance(message, Reading):
                 break
             if isinstance(message, Failure):
@@ -94,13 +113,14 @@ class Decoder:
     def interrupt(self) -> None:
         """Make a `read` in another thread return."""
         self._interrupted = True
-        if process := self._process:
-            process.kill()
+        if watchdog := self._watchdog:
+            watchdog.process.kill()
 
     def close(self) -> None:
-        if process := self._process:
-            self._process = None
-            with suppress(BrokenPipeError), process:
+        if watchdog := self._watchdog:
+            self._watchdog = None
+            watchdog.closed.set()
+            with suppress(BrokenPipeError), watchdog.process as process:
                 process.kill()
 
 

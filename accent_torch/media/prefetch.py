@@ -1,9 +1,11 @@
 """Threads that work ahead of their consumer, in a repeatable order and within a bound on memory."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from itertools import groupby
 from typing import Any, Self
 
 from accent_torch.media.decoder import Decoder
@@ -60,9 +62,29 @@ class Prefetch(threading.Thread):
             self._changed.notify_all()
 
 
+def dealt(items: Sequence[int], hands: int, file_of: Callable[[int], object]) -> list[list[int]]:
+    """In turn, except that successive items of one file stay together, up to a whole hand's worth.
+
+    Every decoder that gets a span of a file has to parse all of its alignment.
+    """
+    shares: list[list[int]] = [[] for _ in range(hands)]
+    most = math.ceil(len(items) / hands)
+    for _, same in groupby(items, file_of):
+        run = list(same)
+        while run:
+            room = most - len(share := min(shares, key=len))
+            share += run[:room]
+            del run[:room]
+    return [share for share in shares if share]
+
+
 @contextmanager
 def interleaved(
-    items: Sequence[int], events_of: Callable[[int, Decoder], Iterator[Any]], decoders: Sequence[Decoder], budget: int
+    items: Sequence[int],
+    events_of: Callable[[int, Decoder], Iterator[Any]],
+    decoders: Sequence[Decoder],
+    budget: int,
+    file_of: Callable[[int], object] = lambda item: item,
 ) -> Iterator[Iterator[tuple[int, Any]]]:
     """Give (item, event) pairs. The decoders take turns, so the order never depends on which was quicker."""
 
@@ -76,10 +98,9 @@ def interleaved(
                 active.append(ahead)
                 yield pair
 
-    decoders, active = decoders[: len(items)], deque[Prefetch]()
+    shares, active = dealt(items, len(decoders), file_of), deque[Prefetch]()
     with ExitStack() as stack:
-        for first, decoder in enumerate(decoders):
+        for share, decoder in zip(shares, decoders, strict=False):
             stack.callback(decoder.interrupt)
-            share = events(items[first :: len(decoders)], decoder)
-            active.append(stack.enter_context(Prefetch(share, max(1, budget // len(decoders)))))
+            active.append(stack.enter_context(Prefetch(events(share, decoder), max(1, budget // len(shares)))))
         yield in_turn()

@@ -57,5 +57,6 @@ def survey(rows: Sequence[Row], workers: int, timeout_seconds: float) -> Iterato
         outcome,
         [Decoder(_read, timeout_seconds) for _ in range(workers)],
         1 << 26,
+        lambda index: rows[index].path or index,
     ) as found:
         yield from ((index, own) for index, own in found if own is not None)
