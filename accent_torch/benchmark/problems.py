@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from accent_torch.estimators.lda import LDA, Moments
-from accent_torch.estimators.selection import rank, screen
 from accent_torch.estimators.smo import Dual, solve_dual
 from accent_torch.estimators.svm import squared_distances
-from accent_torch.ops.precision import full_precision
+from accent_torch.heads import PhoneLDA, Targets
+from accent_torch.phonetics import phones
+from accent_torch.ragged import Batch, Ragged
+from accent_torch.transfer import upload
 
 VOCABULARY_SIZES, STARTS = (16, 32, 64, 128, 256), 5
 
@@ -56,29 +57,28 @@ class SVMGrid(NamedTuple):
 
 
 class Segments(NamedTuple):
-    """Correlated vectors, 20 for each speaker and phone, in three accents."""
+    """Correlated vectors, 16 for each speaker and phone, in three accents. A fifth of the speakers are to be scored."""
 
-    vectors: Float[Tensor, "segment 67"]
-    labels: Int[Tensor, " segment"]
-    speakers: Int[Tensor, " segment"]
-    phones: Int[Tensor, " segment"]
+    vectors: Float[Tensor, "speaker phone 16 67"]
+    labels: Int[Tensor, " speaker"]
+    folds: Int[Tensor, " speaker"]  # of those who train, and come first
 
     @classmethod
     def generate(cls, speaker_count: int, phone_count: int, device: torch.device) -> "Segments":
-        speakers, phones, _ = torch.cartesian_prod(*map(torch.arange, (speaker_count, phone_count, 20))).unbind(1)
-        labels = speakers % 3
-        vectors = _normal(len(labels), 67) + _normal(phone_count, 3, 67, seed=1)[phones, labels] / 10
+        labels, folds = torch.arange(speaker_count) % 3, torch.arange(speaker_count * 4 // 5) // 3 % 5
+        vectors = _normal(speaker_count, phone_count, 16, 67) + _normal(3, phone_count, 1, 67, seed=1)[labels] / 10
         vectors = vectors @ (torch.eye(67) + _normal(67, 67, seed=2) / 20)
-        return cls(*(part.to(device) for part in (vectors, labels, speakers, phones)))
+        return cls(*(part.to(device) for part in (vectors, labels, folds)))
 
-    @full_precision()
-    def leave_each_speaker_out(self, kept: int) -> Float[Tensor, "segment class"]:
-        """Log posteriors from each phone's `kept` best features, as ranked and fitted without the segment's speaker."""
-        shape = int(self.speakers.max()) + 1, int(self.phones.max()) + 1
-        groups = self.speakers * shape[1] + self.phones
-        own = Moments.of(self.vectors, self.labels, groups, 3, shape[0] * shape[1])
-        by_speaker = (part.unflatten(0, shape) for part in (own.counts, own.sums, own.scatter))
-        others = Moments(*((part.sum(0) - part).flatten(0, 1) for part in by_speaker))
-        usable = screen(others)
-        best = torch.zeros_like(usable).scatter_(1, rank(others, usable)[:, :kept], True)
-        return LDA().solve(others, best & usable)(self.vectors, groups)
+    def fit_and_score(self) -> Float[Tensor, "scored phone 16 class"]:
+        """What the head of `phonetic-paper` does in one fold of `evaluate`. Gives log posteriors."""
+        (_, count, tokens, _), learning, device = self.vectors.shape, len(self.folds), self.vectors.device
+        codes = upload([phones.encode(symbol) for symbol in phones.CMUDICT[:count] for _ in range(tokens)], device)
+
+        def batch(vectors: Tensor) -> Batch:
+            rows = Ragged.of(vectors.flatten(0, 2), [len(codes)] * len(vectors))
+            return {"vector": rows, "phone": rows.with_values(codes.repeat(len(vectors)))}
+
+        head = PhoneLDA().to(device)
+        head.fit([batch(self.vectors[:learning])], Targets(self.labels[:learning], self.folds, self.folds >= 0, 3))
+        return head.segment_scores(batch(self.vectors[learning:])).values.view(-1, count, tokens, 3)

@@ -149,9 +149,9 @@ def _svm_grid(setting: Setting) -> Work:
 
 
 def _selection(setting: Setting) -> Work:
-    speakers, phones = (120, 40) if setting.large else (30, 10)
+    speakers, phones = (120, 39) if setting.large else (30, 10)
     segments = problems.Segments.generate(speakers, phones, setting.device)
-    return Work(partial(segments.leave_each_speaker_out, 20), speakers, "speakers")
+    return Work(segments.fit_and_score, speakers, "speakers")
 
 
 def _training_step(setting: Setting) -> Work:

@@ -14,7 +14,7 @@ from accent_torch.ops.groups import Blocks
 
 @dataclass(frozen=True)
 class Moments:
-    """All that LDA needs of its data. Moments of separate batches add, and held-out data subtracts."""
+    """All that LDA needs of its data. Moments of separate batches add."""
 
     counts: Float[Tensor, "*group class"]
     sums: Float[Tensor, "*group class dim"]

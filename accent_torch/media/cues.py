@@ -35,7 +35,7 @@ class Cues(Piece):
 
     @property
     def nbytes(self) -> int:
-        return self.duration.nbytes + self.pauses.nbytes + self.format.nbytes
+        return 1 << 18  # far more than it takes, so that a batch is stored and counted every few hundred rows
 
 
 def span_seconds(row: Row) -> float:

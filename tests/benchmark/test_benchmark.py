@@ -10,7 +10,6 @@ from support import records, write_audio, write_records
 from accent_torch.benchmark import timing
 from accent_torch.benchmark.problems import Segments
 from accent_torch.cli.main import main
-from accent_torch.estimators.lda import LDA
 
 
 def benchmark(tmp_path, line, *more):
@@ -63,11 +62,11 @@ def test_bad_options_are_refused(tmp_path, capsys, line, message):
     assert message in capsys.readouterr().err
 
 
-def test_subtracting_a_speaker_equals_refitting_without_them():
-    vectors, labels, speakers, phones = segments = Segments.generate(9, 2, torch.device("cpu"))
-    others = speakers != 4
-    expected = LDA().fit(vectors[others], labels[others], phones[others])(vectors[~others], phones[~others])
-    torch.testing.assert_close(segments.leave_each_speaker_out(67)[~others], expected)
+def test_the_selection_stage_gives_the_scores_of_refitting_with_scikit_learn():
+    peer = runpy.run_path(str(Path(__file__).parents[2] / "scripts/peers/selection_job.py"))["phone_scores"]
+    vectors, labels, folds = segments = Segments.generate(30, 2, torch.device("cpu"))
+    expected = peer(vectors[:, 1].numpy(), labels.numpy(), folds.numpy())
+    torch.testing.assert_close(segments.fit_and_score()[:, 1], torch.from_numpy(expected), atol=1e-4, rtol=0)
 
 
 def test_a_peer_that_disagrees_gets_no_ratio():
