@@ -24,11 +24,16 @@ def upload(values: Any, device: torch.device | str, dtype: torch.dtype | None = 
     return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
-def join_for_upload(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
-    """The arrays end to end on the host, written straight into pinned memory if they are bound for a GPU."""
-    shape, dtype = (sum(map(len, arrays)), *arrays[0].shape[1:]), torch.from_numpy(np.empty(0, arrays[0].dtype)).dtype
+def empty_for_upload(shape: Sequence[int], dtype: np.dtype, device: torch.device) -> Tensor:
+    """On the host, and in pinned memory if it is bound for a GPU."""
+    kind = torch.from_numpy(np.empty(0, dtype)).dtype
     with cuda.device(device) if has_streams(device) else nullcontext():  # a new thread would start up GPU 0
-        joined = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=has_streams(device))
+        return torch.empty(shape, dtype=kind, device="cpu", pin_memory=has_streams(device))
+
+
+def join_for_upload(arrays: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    """The arrays end to end, written straight into such memory."""
+    joined = empty_for_upload((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype, device)
     np.concatenate(arrays, out=joined.numpy())
     return joined
 

@@ -5,6 +5,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,10 +66,15 @@ class Row(NamedTuple):
         return f"{self.unit} {self.line}" if self.manifest and self.manifest == other.manifest else self.place
 
     def locate(self, written: str) -> Path:
-        path = Path(self.manifest).parent / os.path.expanduser(written)  # noqa: PTH111 (Path raises on "~name")
+        path = _joined(self.manifest, os.path.expanduser(written))  # noqa: PTH111 (Path raises on "~name")
         if "\\" in written and not os.path.lexists(path):
             return self.locate(written.replace("\\", "/"))
         return path.absolute()
+
+
+@lru_cache(maxsize=64)  # a row's files are located many times in a row, and a `Path` is slow to make and to print
+def _joined(manifest: str, name: str) -> Path:
+    return Path(manifest).parent / name
 
 
 def read_manifest(manifest: Path, columns: Mapping[str, str | None] | None = None) -> list[Row]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -121,12 +122,12 @@ def check_shortcuts(cues: Extracted, folds: Sequence[Fold], predictions: Iterabl
     model = {p.id: p for p in predictions if not p.failure}
     classes = sorted({row.label for row in cues.rows}.union(*(p.probabilities for p in model.values())))
     labels = torch.tensor([classes.index(row.label) for row in cues.rows], device="cpu")
-    shortcuts = []
+    shortcuts, model_on = [], cache(lambda ids: score((model[name] for name in ids), classes))
     for cue in CUES if cues.keys() else ():
         decisions = _classify(_matrix(cues, cue), labels, folds, len(classes))
         own = [Prediction(cues.rows[at], {classes[said]: 1.0}) for at, said in decisions if cues.rows[at].id in model]
         if len({p.row.label for p in own}) > 1:
-            theirs = score((model[p.id] for p in own), classes)
+            theirs = model_on(tuple(p.id for p in own))
             shortcuts.append(Shortcut(cue, score(own, classes).uar, theirs.uar, theirs.chance, len(own)))
     return shortcuts
 

@@ -57,6 +57,7 @@ class FrontEndPass(Pass):
         """This runs in the decoder's thread."""
         row, key, suffix, failure = self.rows[index], "", self._suffix, self.rows[index].failure
         extras: Arrays = {}
+        stored = []
         try:
             key = "" if failure else self._key(row)
             if stored := [
@@ -75,7 +76,7 @@ class FrontEndPass(Pass):
                         key, failure = "", Failure("changed while it was read")
         except ItemError as error:
             failure = error.failure
-        yield End(key + suffix, _failure_key(row, key + suffix), failure, extras)
+        yield End(key + suffix, "" if stored and not failure else _failure_key(row, key + suffix), failure, extras)
 
     def compute(self, batch: MediaBatch, states: Sequence[Any]) -> tuple[Sequence[Arrays], Sequence[Any]]:
         found, states = self.frontend(batch, states, self.columns)

@@ -16,15 +16,14 @@ from accent_torch.estimators.lda import LDA, Moments
 from accent_torch.estimators.selection import NestedLDA, rank, screen, smallest_size
 from accent_torch.heads.base import Scorer, Targets
 from accent_torch.heads.phonewise import BROAD, Phonewise
-from accent_torch.ops.groups import group_means
+from accent_torch.ops.groups import group_means, run_means
 from accent_torch.ops.precision import full_precision
-from accent_torch.ops.sequences import neighbours
 from accent_torch.phonetics import phones
 from accent_torch.phonetics.phones import FEATURES
 from accent_torch.ragged import Batch, Ragged
 
 _ACOUSTIC = len(FEATURES) - len(phones.CONTEXTS)
-_RHYTHM = ("log energy", "log duration")
+_RHYTHM = slice(FEATURES.index("log energy"), FEATURES.index("log duration") + 1)
 _RARE_PAIR = 2e-4  # of all pairs. Slips of the tongue and of the aligner make rarer ones.
 _PRIOR_SEGMENTS = 10  # what the usual spread counts for beside a recording's own
 
@@ -52,7 +51,7 @@ class PhoneLDA(Phonewise):
 
     tunable: ClassVar[Mapping[str, Any]] = {"shrinkages": constraints.unit_interval, "votes": constraints.positive}
     paper = "audio"
-    typical: Tensor  # (group, dim) the mean vector, which stands in for missing F0
+    typical: Tensor  # (group, acoustic dim) the mean vector, which stands in for missing F0
     spread: Tensor  # (acoustic dim,) of the departures from it
     selected: Tensor  # (group, feature)
     shrinkages: Tensor  # (group,)
@@ -85,13 +84,16 @@ class PhoneLDA(Phonewise):
     def columns(self) -> list[str]:
         return ["vector", "phone"]
 
+    def _typical_of(self, groups: Int[Tensor, " segment"]) -> Float[Tensor, "segment acoustic"]:
+        return self.typical[:, :_ACOUSTIC].contiguous().index_select(0, groups)
+
     def _departures(self, batch: Batch) -> tuple[Ragged, Int[Tensor, " segment"]]:
         """How the acoustic features differ from those typical of the phone, and the segments' groups."""
         vectors, groups = batch["vector"], self._groups(batch["phone"].values)
-        departures = vectors.values[:, :_ACOUSTIC] - self.typical[groups, :_ACOUSTIC]
+        departures = vectors.values[:, :_ACOUSTIC] - self._typical_of(groups)
         if self.normalise:
             # Measured against each phone's typical vector, the offset does not depend on what was said.
-            sonorant = (self._broad() >= phones.BROAD_CLASSES.index("nasal"))[groups]
+            sonorant = (self._broad() >= phones.BROAD_CLASSES.index("nasal")).index_select(0, groups)
             departures = departures - group_means(departures, 2 * vectors.owners + sonorant)
         if not self.f0:
             departures[:, [FEATURES.index("F0"), FEATURES.index("F0 slope")]] = 0
@@ -102,16 +104,18 @@ class PhoneLDA(Phonewise):
         departures, groups = self._departures(batch)
         own = departures.values
         if self.standardise:
-            squares = departures.with_values((own / self.spread).square()).sum()
-            spread = ((squares + _PRIOR_SEGMENTS) / (departures.lengths[:, None] + _PRIOR_SEGMENTS)).sqrt()
-            own = 2 * self.spread * (own / (2 * self.spread * spread[departures.owners])).tanh()
-        parts = [self.typical[groups, :_ACOUSTIC] + own]
+            squares = departures.with_values(own * own).sum() / self.spread.square()
+            spread = (
+                self.spread * ((squares + _PRIOR_SEGMENTS) / (departures.lengths[:, None] + _PRIOR_SEGMENTS)).sqrt()
+            )
+            # This is 2 tanh(x / 2), which is four times as slow.
+            own = 4 * self.spread * ((own / spread.index_select(0, departures.owners)).sigmoid() - 0.5)
+        parts = [self._typical_of(groups) + own]
         if self.contexts:
             parts.append(batch["vector"].values[:, _ACOUSTIC:])
         if self.rhythm:
-            around = neighbours(departures, 1)[:, ::2]
-            beat = own[:, [FEATURES.index(name) for name in _RHYTHM]][around]
-            parts.append((beat * (around != departures.positions()[:, None])[..., None]).flatten(1))
+            beat, follows = own[:, _RHYTHM], _follows(departures)[:, None]
+            parts += [beat.roll(1, 0) * follows, (beat * follows).roll(-1, 0)]
         return torch.cat(parts, 1), groups
 
     def acoustics(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -121,28 +125,30 @@ class PhoneLDA(Phonewise):
     def embedding(self, batch: Batch) -> Float[Tensor, "item dim"]:
         """The mean and the spread of the departures from each phone's typical vector, which noise and rooms change."""
         vectors = batch["vector"]
-        departures = vectors.values[:, :_ACOUSTIC] - self.typical[self._groups(batch["phone"].values), :_ACOUSTIC]
-        means = vectors.with_values(departures).mean()
-        spreads = vectors.with_values((departures - means[vectors.owners]).abs()).mean()
+        departures = vectors.values[:, :_ACOUSTIC] - self._typical_of(self._groups(batch["phone"].values))
+        means = run_means(departures, vectors.lengths)
+        spreads = run_means((departures - means.index_select(0, vectors.owners)).abs(), vectors.lengths)
         return torch.cat([means, spreads], 1).nan_to_num()
 
-    def _pairs(self, batch: Batch) -> Ragged:
-        """Each segment's phone and the one before it, as one number."""
-        groups = batch["phone"].with_values(self._groups(batch["phone"].values))
-        return groups.with_values(groups.values[neighbours(groups, 1)[:, 0]] * len(self.votes) + groups.values)
+    def _grouped(self, batch: Batch) -> Ragged:
+        return batch["phone"].with_values(self._groups(batch["phone"].values))
+
+    def _pairs(self, groups: Ragged) -> Int[Tensor, " segment"]:
+        """Each segment's group and the one before it, as one number."""
+        return groups.values.roll(1).where(_follows(groups), groups.values) * len(self.votes) + groups.values
 
     def novelty(self, batch: Batch) -> Float[Tensor, "item 1"]:
         """The share of its phones that follow another as they did not in training. It is high on another text."""
-        return self._unseen(batch).mean()[:, None]
+        return self._unseen(self._grouped(batch)).mean()[:, None]
 
-    def _unseen(self, batch: Batch) -> Ragged:
-        pairs = self._pairs(batch)
-        return pairs.with_values((~self.pairs.flatten()[pairs.values] & (pairs.steps() > 0)).float())
+    def _unseen(self, groups: Ragged) -> Ragged:
+        return groups.with_values((~self.pairs.take(self._pairs(groups)) & _follows(groups)).float())
 
     def _learn_pairs(self, batches: Iterable[Batch], targets: Targets) -> None:
         counts = self.votes.new_zeros(len(self.votes), len(self.votes))
         for batch, part in targets.alongside(batches):
-            counts.put_((pairs := self._pairs(batch)).values, part.final[pairs.owners].float(), accumulate=True)
+            groups = self._grouped(batch)
+            counts.put_(self._pairs(groups), part.final.float().index_select(0, groups.owners), accumulate=True)
         self.pairs = counts >= (counts.sum() * _RARE_PAIR).clamp(min=2)
 
     @full_precision()
@@ -184,16 +190,20 @@ class PhoneLDA(Phonewise):
 
     def _survey(self, batches: Iterable[Batch], targets: Targets) -> None:
         """Find the typical vectors, and the spread around them."""
-        totals = self.votes.new_zeros(len(self.votes), 2 * len(FEATURES), dtype=torch.float64)
+        count = len(self.votes)  # and one more group takes what is not to be learnt from
+        sums, counts = self.votes.new_zeros(2, count + 1, _ACOUSTIC, dtype=torch.float64)
         for batch, part in targets.alongside(batches):
-            final = part.final[batch["phone"].owners]
-            vectors, groups = batch["vector"].values[final], self._groups(batch["phone"].values[final])
-            totals.index_add_(0, groups, torch.cat([vectors.nan_to_num(), ~vectors.isnan()], 1).double())
-        sums, counts = (self._members().double() @ totals).chunk(2, 1)
+            vectors, groups = batch["vector"].values[:, :_ACOUSTIC].contiguous(), self._grouped(batch)
+            learnt = groups.values.where(part.final.index_select(0, groups.owners), count)
+            sums.index_add_(0, learnt, vectors.nan_to_num().double())
+            counts += vectors.new_zeros(counts.shape).index_add_(0, learnt, vectors.clone().eq_(vectors))
+        sums, counts = (self._members().double() @ totals[:count] for totals in (sums, counts))
         self.typical = (sums / counts.clamp(min=1)).float()
         if self.standardise:
             parts = ((self._departures(batch)[0], part) for batch, part in targets.alongside(batches))
-            squares = sum(rows.values[part.final[rows.owners]].double().square().sum(0) for rows, part in parts)
+            squares = sum(
+                part.final.double() @ rows.with_values(rows.values.square()).sum().double() for rows, part in parts
+            )
             self.spread = (squares / counts[:-BROAD, 0].sum()).sqrt().float().clamp(min=1e-3)
 
     def _gather(self, batches: Iterable[Batch], targets: Targets) -> Moments:
@@ -205,10 +215,9 @@ class PhoneLDA(Phonewise):
             (vectors, groups), owners = self.segment_vectors(batch), batch["phone"].owners
             if self.pooling:
                 vectors = vectors.lerp(group_means(vectors, owners * count + groups), self.pooling)
-            slots = part.folds.where(part.folds >= 0, folds).where(part.final, folds + 1)[owners]
-            return Moments.of(
-                vectors, part.labels[owners], slots * count + groups, targets.classes, (folds + 2) * count
-            )
+            slots = part.folds.where(part.folds >= 0, folds).where(part.final, folds + 1)
+            labels, slots = part.labels.index_select(0, owners), slots.index_select(0, owners)
+            return Moments.of(vectors, labels, slots * count + groups, targets.classes, (folds + 2) * count)
 
         by_slot = reduce(add, (moments_of(*pair) for pair in targets.alongside(batches)))
         # Model k learns from all but fold k, and the last one from all.
@@ -252,10 +261,15 @@ class PhoneLDA(Phonewise):
         vectors, groups = self.segment_vectors(batch)
         scores = lda(vectors, self.routes[groups].clamp(min=0))
         if self.unfamiliar < 1:
-            unseen = self._unseen(batch)
+            unseen = self._unseen(batch["phone"].with_values(groups))
             weights = unseen.with_values(self.unfamiliar ** (unseen.values + unseen.values.roll(-1)))
             scores = scores * (weights.values / weights.mean()[weights.owners])[:, None]
         return self._weighted(batch["phone"].with_values(groups), scores)
 
     def segment_scores(self, batch: Batch) -> Ragged:
         return self._scores(self.lda, batch)
+
+
+def _follows(segments: Ragged) -> Bool[Tensor, " segment"]:
+    """Whether a segment has one before it in its recording."""
+    return segments.owners.diff(prepend=segments.owners[:1] - 1) == 0

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from accent_torch.data.manifest import Row
 from accent_torch.extraction.workspace import Extracted
 from accent_torch.heads import Head
 from accent_torch.phonetics import phones
 from accent_torch.ragged import Batch, Ragged, ranges
-from accent_torch.store.features import Batches
+from accent_torch.store.features import Batches, Deferred
 from accent_torch.transfer import upload
 
 HARSH = -1
@@ -92,8 +93,12 @@ def _cut(batch: Batch, entries: Sequence[Sequence[Example]], device: torch.devic
         starts, stepwise = np.cumsum(rows.sizes) - rows.sizes, rows.sizes == steps
         firsts = [int(starts[at]) + e.first * stepwise for at, e in examples]
         sizes = [e.stop - e.first if stepwise else rows.sizes[at] for at, e in examples]
-        spans = upload([firsts, sizes], device)
-        return Ragged.of(rows.values[ranges(spans[0], spans[1], sum(sizes)).values], sizes)
+
+        def read() -> Tensor:
+            spans = upload([firsts, sizes], device)
+            return rows.values.index_select(0, ranges(spans[0], spans[1], sum(sizes)).values)
+
+        return Deferred(read, sizes, device)
 
     return {name: excerpts(rows) for name, rows in batch.items()}
 

@@ -1,16 +1,29 @@
 """Means and matrix products over rows that belong to groups, with no loop over the groups."""
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from accent_torch.ragged import Ragged, ranges
+from accent_torch.ragged import ranges
+
+
+def run_means(
+    rows: Float[Tensor, "row dim"], lengths: Int[Tensor, " run"], order: Int[Tensor, " row"] | None = None
+) -> Float[Tensor, "run dim"]:
+    """As `Ragged.mean` of `rows[order]`, but several times as fast for narrow rows on a CPU."""
+    order, starts = torch.arange(len(rows), device=rows.device) if order is None else order, lengths.cumsum(0) - lengths
+    present = rows.detach().clone().eq_(rows)
+    return F.embedding_bag(order, rows.nan_to_num(), starts, mode="sum") / F.embedding_bag(
+        order, present, starts, mode="sum"
+    )
 
 
 def group_means(rows: Float[Tensor, "row dim"], groups: Int[Tensor, " row"]) -> Float[Tensor, "row dim"]:
     """For each row, the mean of its group, passing over NaN."""
-    _, inverse, counts = groups.unique(return_inverse=True, return_counts=True)
-    return Ragged(rows[inverse.argsort(stable=True)], counts).mean()[inverse]
+    ordered, order = groups.sort(stable=True)
+    _, runs, lengths = ordered.unique_consecutive(return_inverse=True, return_counts=True)
+    return run_means(rows, lengths, order).index_select(0, torch.empty_like(runs).scatter_(0, order, runs))
 
 
 class Blocks:
@@ -44,4 +57,4 @@ class Blocks:
         self, rows: Float[Tensor, "row dim"], matrices: Float[Tensor, "group dim out"]
     ) -> Float[Tensor, "row out"]:
         """Each row times its group's matrix."""
-        return (self.pack(rows) @ matrices[self.groups]).flatten(0, 1)[self.slots]
+        return (self.pack(rows) @ matrices[self.groups]).flatten(0, 1).index_select(0, self.slots)

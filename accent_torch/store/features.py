@@ -1,6 +1,8 @@
 """Stored features as torch sees them: batches for the heads, and a `Dataset` for users."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,29 @@ from accent_torch.ops.memory import budget
 from accent_torch.phonetics import phones
 from accent_torch.ragged import Batch, Ragged
 from accent_torch.store.keys import go_together
-from accent_torch.store.shards import FINGERPRINT, NOTE, Arrays, Store, feature_sets
+from accent_torch.store.shards import FINGERPRINT, NOTE, Arrays, Slot, Store, feature_sets
+from accent_torch.transfer import empty_for_upload, upload
+
+
+class Deferred(Ragged):
+    """Its values are read when they are first asked for, so a pass pays only for the columns that it uses."""
+
+    def __init__(self, read: Callable[[], Tensor], sizes: list[int], device: torch.device) -> None:
+        vars(self).update(_read=read, sizes=sizes, lengths=upload(sizes, device, torch.long))
+
+    @cached_property
+    def values(self) -> Tensor:  # type: ignore[override]
+        values = vars(self)["_read"]()
+        del vars(self)["_read"]
+        return values
+
+    @property
+    def device(self) -> torch.device:
+        return self.lengths.device
+
+    def with_values(self, values: Tensor) -> Ragged:
+        vars(other := super().with_values(values)).pop("_read", None)
+        return other
 
 
 class Batches:
@@ -34,10 +58,20 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         for keys in self.parts:
-            batch = self._only or {c: Ragged.from_arrays(self.store.read(keys, c), self.device) for c in self.columns}
+            batch = self._only or {column: self._deferred(keys, column) for column in self.columns}
             if len(self.parts) == 1:
                 self._only = batch
             yield batch
+
+    def _deferred(self, keys: Sequence[str], column: str) -> Ragged:
+        slots = [self.store.entries[key][column] for key in keys]
+        return Deferred(partial(self._read, slots, column), [slot.rows for slot in slots], self.device)
+
+    def _read(self, slots: Sequence[Slot], column: str) -> Tensor:
+        edges, layout = [0, *accumulate(slot.rows for slot in slots)], self.store.layout(slots[0].shard, column)
+        array = (joined := empty_for_upload((edges[-1], *layout.shape), layout.dtype, self.device)).numpy()
+        self.store.read_into([array[first:stop] for first, stop in pairwise(edges)], slots, column)
+        return upload(joined, self.device)
 
 
 def with_phones_as_text(arrays: Arrays) -> Arrays:

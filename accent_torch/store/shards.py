@@ -7,18 +7,18 @@ A shard is checked against its index's checksum before its first use.
 
 import hashlib
 import json
+import math
 import re
 import time
 import uuid
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
 import safetensors.numpy
 
 from accent_torch.errors import Failure, InputError
@@ -29,6 +29,9 @@ FORMAT_VERSION = 1
 Arrays = dict[str, np.ndarray]
 FINGERPRINT, NOTE = "_fingerprint", "_note"  # columns that are not features
 _SHARD_BYTES = 32 << 20
+_DTYPES = {f"{own.kind.upper()}{8 * own.itemsize}": own for own in map(np.dtype, "bhiqBHIQefdF")} | {
+    "BOOL": np.dtype(bool)
+}
 
 
 class Slot(NamedTuple):
@@ -38,6 +41,27 @@ class Slot(NamedTuple):
     first: int
     rows: int
     nbytes: int
+
+
+class Layout(NamedTuple):
+    """How one column lies in a shard."""
+
+    offset: int  # in bytes
+    dtype: np.dtype
+    rows: int
+    shape: tuple[int, ...]  # of a row
+
+
+def _layouts(path: Path) -> dict[str, Layout]:
+    """From the header of a safetensors file: its length in eight bytes, and then JSON."""
+    with path.open("rb") as file:
+        size = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
+        header = json.loads(file.read(size))
+    return {
+        name: Layout(8 + size + own["data_offsets"][0], _DTYPES[own["dtype"]], own["shape"][0], tuple(own["shape"][1:]))
+        for name, own in header.items()
+        if name != "__metadata__"
+    }
 
 
 def digest_of(value: object) -> str:
@@ -73,6 +97,7 @@ class Store:
         self.digests = Digests()
         self._folder_of: dict[str, Path] = {}  # by shard
         self._intact: dict[str, bool] = {}
+        self._layouts: dict[str, dict[str, Layout]] = {}
         self._opened = self._flushed = time.monotonic()
         self._clear_pending()
         self.refresh()
@@ -197,20 +222,34 @@ class Store:
     def read(self, keys: Sequence[str], column: str) -> list[np.ndarray]:
         """One column of each entry."""
         slots = [self.entries[key][column] for key in keys]
-        by_shard: dict[str, list[int]] = defaultdict(list)
-        for position, slot in enumerate(slots):
-            by_shard[slot.shard].append(position)
-        arrays: dict[int, np.ndarray] = {}
-        for shard, positions in by_shard.items():
-            damaged = f"{self._path(shard)}: damaged. Delete it, and its rows are extracted again."
-            if not self._is_intact(shard):
-                raise InputError(damaged)
-            try:
-                with safetensors.safe_open(self._path(shard), "numpy") as file:
-                    rows = file.get_slice(column)
-                    for at in positions:
-                        _, first, count, _ = slots[at]
-                        arrays[at] = rows[first : first + count] if count else file.get_tensor(column)[:0].copy()
-            except safetensors.SafetensorError:
-                raise InputError(damaged) from None
-        return [arrays[position] for position in range(len(slots))]
+        layouts = (self.layout(slot.shard, column) for slot in slots)
+        arrays = [np.empty((slot.rows, *own.shape), own.dtype) for slot, own in zip(slots, layouts, strict=True)]
+        self.read_into(arrays, slots, column)
+        return arrays
+
+    def layout(self, shard: str, column: str) -> Layout:
+        try:
+            if shard not in self._layouts and self._is_intact(shard):
+                self._layouts[shard] = _layouts(self._path(shard))
+            return self._layouts[shard][column]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._damaged(shard) from None
+
+    def read_into(self, arrays: Sequence[np.ndarray], slots: Sequence[Slot], column: str) -> None:
+        """Fill contiguous arrays straight from the files. Slices from safetensors would have to be copied again."""
+        by_shard: dict[str, list[tuple[Slot, Any]]] = defaultdict(list)
+        for slot, array in zip(slots, arrays, strict=True):
+            by_shard[slot.shard].append((slot, array))
+        for shard, own in by_shard.items():
+            offset, dtype, rows, shape = self.layout(shard, column)
+            if (own[0][1].dtype, own[0][1].shape[1:]) != (dtype, shape):
+                raise InputError(f'{self.folder}: its rows differ in the shape or the type of "{column}".')
+            row_bytes = dtype.itemsize * math.prod(shape)
+            with self._path(shard).open("rb") as file:
+                for slot, array in own:
+                    file.seek(offset + slot.first * row_bytes)
+                    if slot.first + slot.rows > rows or file.readinto(array) != array.nbytes:
+                        raise self._damaged(shard)
+
+    def _damaged(self, shard: str) -> InputError:
+        return InputError(f"{self._path(shard)}: damaged. Delete it, and its rows are extracted again.")
