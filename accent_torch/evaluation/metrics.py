@@ -92,12 +92,18 @@ def score(predictions: Iterable[Prediction], classes: Sequence[str]) -> Scores:
 
 
 def measure(
-    predictions: Sequence[Prediction], classes: Sequence[str], unscored: Sequence[Prediction] = ()
+    predictions: Sequence[Prediction],
+    classes: Sequence[str],
+    unscored: Sequence[Prediction] = (),
+    found: Scores | None = None,
 ) -> dict[str, Any]:
-    """What metrics.json holds. Failed rows, the `unscored` ones too, are counted. What is undefined is None."""
+    """What metrics.json holds. Failed rows, the `unscored` ones too, are counted. What is undefined is None.
+
+    `found` spares it the `score` of the predictions whose labels are among the classes.
+    """
     failed = {p.id: p.failure for p in (*predictions, *unscored) if p.failure}
     known = [p for p in predictions if p.row.label in classes]
-    found = score(known, classes)
+    found = found or score(known, classes)
     scored = sum(map(sum, found.confusion))
     return {
         **{name: getattr(found, name).value for name in HEADLINE},

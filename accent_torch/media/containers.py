@@ -51,9 +51,13 @@ def open_container(path: Media) -> InputContainer:
     if not (size := path.stat().st_size if isinstance(path, Path) else len(content)):
         raise ItemError("empty file", str(path))
     with path.open("rb") if isinstance(path, Path) else io.BytesIO(content) as file:
+        is_wav = file.read(12)[8:] == b"WAVE"
+        file.seek(0)
         if is_truncated(file, size):
             raise ItemError("truncated file", f"{path} is shorter than its header says")
     options = {"protocol_whitelist": "file", "format_whitelist": _FORMATS, "indexmem": str(_INDEX_BYTES)}
+    if is_wav:  # to look through 32 packets for another codec in disguise takes longer than to decode a short file
+        options["max_probe_packets"] = "4"
     try:
         opened = _InMemory(content) if content else f"file:{path}"
         return av.open(opened, "r", container_options=options, options={"max_pixels": str(MAX_PIXELS)})

@@ -68,7 +68,8 @@ class Report:
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        metrics = measure(self.predictions, self.classes, self.unscored) | self.notes | {"chosen": list(self.choices)}
+        metrics = measure(self.predictions, self.classes, self.unscored, self._scores)
+        metrics |= self.notes | {"chosen": list(self.choices)}
         metrics["shortcuts"] = {shortcut.cue: shortcut.uar.value for shortcut in self.check.shortcuts}
         if self.answers:
             metrics["listening"] = {judge.name: judge.uar.value for judge in self._comparison.judges}
