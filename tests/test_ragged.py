@@ -46,3 +46,9 @@ def test_grouped_products_equal_a_loop(groups):
         blocks.scatter(rows), torch.stack([rows[groups == g].T @ rows[groups == g] for g in range(4)])
     )
     torch.testing.assert_close(group_means(rows, groups), torch.stack([rows[groups == g].mean(0) for g in groups]))
+
+
+def test_group_means_pass_over_nan():
+    rows, nan = torch.tensor([[1, torch.nan], [5, torch.nan], [3, 4]]), torch.nan
+    expected = torch.tensor([[2, 4], [5, nan], [2, 4]])
+    torch.testing.assert_close(group_means(rows, torch.tensor([7, 2, 7])), expected, equal_nan=True)

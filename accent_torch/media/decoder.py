@@ -37,15 +37,14 @@ class Reading(NamedTuple):
 class _Watchdog(threading.Thread):
     """Kills a process once its `deadline` passes. A timer for each message would cost a thread for each."""
 
-    def __init__(self, process: subprocess.Popen[bytes], timeout_seconds: float) -> None:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
         super().__init__(daemon=True)
-        self.process, self.timeout_seconds = process, min(timeout_seconds, threading.TIMEOUT_MAX)
-        self.deadline, self.fired, self.closed = math.inf, False, threading.Event()
+        self.process, self.deadline, self.fired, self.closed = process, math.inf, False, threading.Event()
         self.start()
 
     def run(self) -> None:
-        while (left := self.deadline - time.monotonic()) > 0:
-            if self.closed.wait(min(left, self.timeout_seconds)):
+        while time.monotonic() < self.deadline:
+            if self.closed.wait(0.2):
                 return
         self.fired = True
         self.process.kill()
@@ -82,7 +81,7 @@ class Decoder:
         return message
 
     def _read(self, row: Row, sent: list[int]) -> Generator[Any, None, Reading]:
-        watchdog = self._watchdog = self._watchdog or _Watchdog(_start(), self.timeout_seconds)
+        watchdog = self._watchdog = self._watchdog or _Watchdog(_start())
         process = watchdog.process
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
