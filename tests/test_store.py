@@ -31,7 +31,7 @@ def test_columns_of_every_type_are_read_as_safetensors_reads_them(tmp_path):
 
 
 def test_a_batch_joins_shards_and_reads_only_the_columns_in_use(tmp_path, monkeypatch):
-    first, second = ({"x": np.array(x, np.float32), "y": np.zeros(1)} for x in ([[1, 2]], [[3, 4], [5, 6]]))
+    first, second = ({"x": x, "y": np.zeros(1)} for x in (np.float16([[1, 2]]), np.float32([[3, 4], [5, 6]])))
     store, read, read_into = filled(tmp_path, {"a": first}, {"b": second}), [], Store.read_into
     monkeypatch.setattr(Store, "read_into", lambda *arguments: read.append(arguments[-1]) or read_into(*arguments))
     (batch,) = Batches(store, ["b", "a"], ["x", "y"], CPU)

@@ -98,7 +98,7 @@ def _cut(batch: Batch, entries: Sequence[Sequence[Example]], device: torch.devic
             spans = upload([firsts, sizes], device)
             return rows.values.index_select(0, ranges(spans[0], spans[1], sum(sizes)).values)
 
-        return Deferred(read, sizes, device)
+        return Deferred.reading(read, sizes, device)
 
     return {name: excerpts(rows) for name, rows in batch.items()}
 

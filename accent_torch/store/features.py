@@ -22,8 +22,10 @@ from accent_torch.transfer import empty_for_upload, upload
 class Deferred(Ragged):
     """Its values are read when they are first asked for, so a pass pays only for the columns that it uses."""
 
-    def __init__(self, read: Callable[[], Tensor], sizes: list[int], device: torch.device) -> None:
-        vars(self).update(_read=read, sizes=sizes, lengths=upload(sizes, device, torch.long))
+    @classmethod
+    def reading(cls, read: Callable[[], Tensor], sizes: list[int], device: torch.device) -> Ragged:
+        vars(rows := cls.__new__(cls)).update(_read=read, sizes=sizes, lengths=upload(sizes, device, torch.long))
+        return rows
 
     @cached_property
     def values(self) -> Tensor:  # type: ignore[override]
@@ -65,7 +67,7 @@ class Batches:
 
     def _deferred(self, keys: Sequence[str], column: str) -> Ragged:
         slots = [self.store.entries[key][column] for key in keys]
-        return Deferred(partial(self._read, slots, column), [slot.rows for slot in slots], self.device)
+        return Deferred.reading(partial(self._read, slots, column), [slot.rows for slot in slots], self.device)
 
     def _read(self, slots: Sequence[Slot], column: str) -> Tensor:
         edges, layout = [0, *accumulate(slot.rows for slot in slots)], self.store.layout(slots[0].shard, column)

@@ -242,14 +242,17 @@ class Store:
             by_shard[slot.shard].append((slot, array))
         for shard, own in by_shard.items():
             offset, dtype, rows, shape = self.layout(shard, column)
-            if (own[0][1].dtype, own[0][1].shape[1:]) != (dtype, shape):
-                raise InputError(f'{self.folder}: its rows differ in the shape or the type of "{column}".')
+            if own[0][1].shape[1:] != shape:
+                raise InputError(f'{self.folder}: its rows differ in the shape of "{column}".')
             row_bytes = dtype.itemsize * math.prod(shape)
             with self._path(shard).open("rb") as file:
                 for slot, array in own:
                     file.seek(offset + slot.first * row_bytes)
-                    if slot.first + slot.rows > rows or file.readinto(array) != array.nbytes:
+                    stored = array if array.dtype == dtype else np.empty(array.shape, dtype)
+                    if slot.first + slot.rows > rows or file.readinto(stored) != stored.nbytes:
                         raise self._damaged(shard)
+                    if stored is not array:
+                        array[:] = stored
 
     def _damaged(self, shard: str) -> InputError:
         return InputError(f"{self._path(shard)}: damaged. Delete it, and its rows are extracted again.")
