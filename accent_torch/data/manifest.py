@@ -5,6 +5,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,10 +66,15 @@ class Row(NamedTuple):
         return f"{self.unit} {self.line}" if self.manifest and self.manifest == other.manifest else self.place
 
     def locate(self, written: str) -> Path:
-        path = Path(self.manifest).parent / os.path.expanduser(written)  # noqa: PTH111 (Path raises on "~name")
+        path = _joined(self.manifest, os.path.expanduser(written))  # noqa: PTH111 (Path raises on "~name")
         if "\\" in written and not os.path.lexists(path):
             return self.locate(written.replace("\\", "/"))
         return path.absolute()
+
+
+@lru_cache(maxsize=64)  # a row's files are located many times in a row, and a `Path` is slow to make and to print
+def _joined(manifest: str, name: str) -> Path:
+    return Path(manifest).parent / name
 
 
 def read_manifest(manifest: Path, columns: Mapping[str, str | None] | None = None) -> list[Row]:
@@ -105,13 +111,14 @@ def rows_of(records: Iterable[Record | Row]) -> list[Row]:
 
 
 def in_reading_order(rows: Sequence[Row], indices: Sequence[int]) -> Sequence[int]:
-    """Rows that lie in shards go in the order of those, so that no part of a shard is read twice."""
-    if not any(isinstance(rows[index].source, InShard) for index in indices):
-        return indices
+    """Rows in a shard go in its order, and the spans of a file in theirs, so that no part of either is read twice."""
+    firsts: dict[str, int] = {}
 
-    def position(index: int) -> tuple[str, int]:
-        source = rows[index].source
-        return (str(source.shard.path), source.position) if isinstance(source, InShard) else ("", index)
+    def position(index: int) -> tuple[str, int, float]:
+        row = rows[index]
+        if isinstance(row.source, InShard):
+            return str(row.source.shard.path), row.source.position, row.start
+        return "", index if row.source else firsts.setdefault(row.path, index), row.start
 
     return sorted(indices, key=position)
 

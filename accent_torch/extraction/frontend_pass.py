@@ -45,7 +45,8 @@ class FrontEndPass(Pass):
         workers = usable_cores() if self.resources.num_workers is None else max(1, self.resources.num_workers)
         reader, timeout = self.frontend.reader(), self.resources.timeout
         decoders = [*gpu_decoders(reader, timeout, self.device), *(Decoder(reader, timeout) for _ in range(workers))]
-        return interleaved(in_reading_order(self.rows, self.share), self._events, decoders, self.batch_bytes)
+        order = in_reading_order(self.rows, self.share)
+        return interleaved(order, self._events, decoders, self.batch_bytes, lambda at: self.rows[at].path or at)
 
     def _key(self, row: Row) -> str:
         digests, chosen = self.store.digests, [row.track, row.channel] * ((row.track, row.channel) != (None, None))
@@ -56,6 +57,7 @@ class FrontEndPass(Pass):
         """This runs in the decoder's thread."""
         row, key, suffix, failure = self.rows[index], "", self._suffix, self.rows[index].failure
         extras: Arrays = {}
+        stored = []
         try:
             key = "" if failure else self._key(row)
             if stored := [
@@ -74,7 +76,7 @@ class FrontEndPass(Pass):
                         key, failure = "", Failure("changed while it was read")
         except ItemError as error:
             failure = error.failure
-        yield End(key + suffix, _failure_key(row, key + suffix), failure, extras)
+        yield End(key + suffix, "" if stored and not failure else _failure_key(row, key + suffix), failure, extras)
 
     def compute(self, batch: MediaBatch, states: Sequence[Any]) -> tuple[Sequence[Arrays], Sequence[Any]]:
         found, states = self.frontend(batch, states, self.columns)

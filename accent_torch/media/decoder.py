@@ -4,12 +4,14 @@ It is a plain subprocess: `multiprocessing` would import torch again in each one
 that is already in memory is decoded in the calling thread, since a process takes longer to start than that does.
 """
 
+import math
 import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from itertools import count
@@ -20,6 +22,7 @@ from accent_torch.data.manifest import Row
 from accent_torch.data.sources import Encoded
 from accent_torch.errors import Failure, ItemError
 from accent_torch.media.containers import collected_notes
+from accent_torch.media.open_files import keeping_open
 
 Reader = Callable[[Row], Iterator[Any]]  # it yields pieces, and may return their fingerprint
 
@@ -31,12 +34,28 @@ class Reading(NamedTuple):
     note: str = ""
 
 
+class _Watchdog(threading.Thread):
+    """Kills a process once its `deadline` passes. A timer for each message would cost a thread for each."""
+
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        super().__init__(daemon=True)
+        self.process, self.deadline, self.fired, self.closed = process, math.inf, False, threading.Event()
+        self.start()
+
+    def run(self) -> None:
+        while time.monotonic() < self.deadline:
+            if self.closed.wait(0.2):
+                return
+        self.fired = True
+        self.process.kill()
+
+
 class Decoder:
     """Starts with the first row, and again after a row that ends it."""
 
     def __init__(self, reader: Reader, timeout_seconds: float) -> None:
         self.reader, self.timeout_seconds = reader, timeout_seconds
-        self._process: subprocess.Popen[bytes] | None = None
+        self._watchdog: _Watchdog | None = None  # which holds the process
         self._interrupted = False
 
     def read(self, row: Row) -> Generator[Any, None, Reading]:
@@ -62,25 +81,25 @@ class Decoder:
         return message
 
     def _read(self, row: Row, sent: list[int]) -> Generator[Any, None, Reading]:
-        process = self._process = self._process or _start()
+        watchdog = self._watchdog = self._watchdog or _Watchdog(_start())
+        process = watchdog.process
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
             process.stdin.write(pickle.dumps((self.reader, row)))
             process.stdin.flush()
         for number in count():
-            watchdog = threading.Timer(self.timeout_seconds, process.kill)
-            watchdog.daemon = True
-            watchdog.start()
+            watchdog.deadline = time.monotonic() + self.timeout_seconds
             try:
                 message = pickle.load(process.stdout)
             except (EOFError, pickle.UnpicklingError):
-                hung = watchdog.finished.wait(0.05)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.05)  # for its own exit status
                 self.close()
-                if hung:
+                if watchdog.fired:
                     raise ItemError("decoder hung", f"nothing came for {self.timeout_seconds:g} s") from None
                 raise ItemError("decoder crashed", f"exit status {process.returncode}") from None
             finally:
-                watchdog.cancel()
+                watchdog.deadline = math.inf
             if isinstance(message, Reading):
                 break
             if isinstance(message, Failure):
@@ -93,13 +112,14 @@ class Decoder:
     def interrupt(self) -> None:
         """Make a `read` in another thread return."""
         self._interrupted = True
-        if process := self._process:
-            process.kill()
+        if watchdog := self._watchdog:
+            watchdog.process.kill()
 
     def close(self) -> None:
-        if process := self._process:
-            self._process = None
-            with suppress(BrokenPipeError), process:
+        if watchdog := self._watchdog:
+            self._watchdog = None
+            watchdog.closed.set()
+            with suppress(BrokenPipeError), watchdog.process as process:
                 process.kill()
 
 
@@ -126,7 +146,7 @@ def serve() -> None:
         os.nice(5)  # it works ahead, so it should fill the gaps in its consumer's work and not interrupt it
         with suppress(OSError):  # the user's allowance may be spent
             fcntl.fcntl(replies, fcntl.F_SETPIPE_SZ, 1 << 20)  # the usual 64 kB take seven turns for one small frame
-    with suppress(EOFError, BrokenPipeError):
+    with suppress(EOFError, BrokenPipeError), keeping_open():
         while True:
             for message in _messages(*pickle.load(sys.stdin.buffer)):
                 pickle.dump(message, replies, protocol=5)
