@@ -15,8 +15,8 @@ from accent_torch.media.batches import MediaBatch
 from accent_torch.media.decoder import Reader
 from accent_torch.media.video import VideoReader
 from accent_torch.networks.face_weights import HASHES, are_genuine, face_weights
-from accent_torch.networks.faces import MAX_FACES, Frames
-from accent_torch.networks.tracker import FaceTracker
+from accent_torch.networks.faces import Frames
+from accent_torch.networks.tracker import MESH_INTERVALS, FaceTracker, Track
 from accent_torch.ops.articulation import Articulation, coarse, deformations
 from accent_torch.ops.chunks import joined
 from accent_torch.ops.descriptors import DESCRIPTORS, ROI_SIZE
@@ -46,7 +46,7 @@ _NO_SPEECH = {
 class ClipState(NamedTuple):
     """What the earlier pieces of a clip leave for the next."""
 
-    memory: Tensor  # the tracker's
+    track: Track | None
     roi: Tensor  # the last frame's, on the device
     time: float  # the last frame's, or NaN if its ROI is unusable
     person: Person
@@ -72,30 +72,42 @@ class MouthFeatures(FrontEnd):
         frame_rate: Frames a second, chosen by timestamp.
         trim_silence: Leave out the leading and trailing silence of the audio track, where there is one.
         outputs: What to store besides what the head needs. All of it comes from one pass over the video.
+        mesh_interval: The face mesh runs on one frame in this many: 1, 2, 4 or 8. In between, the points follow the
+            head, and the lips' shape is interpolated.
     """
 
     half_types = (torch.float16, torch.bfloat16)
     detector_weights: Tensor
     mesh_weights: Tensor
 
-    def __init__(self, frame_rate: float = 15.0, trim_silence: bool = True, outputs: Sequence[Output] = ()) -> None:
+    def __init__(
+        self,
+        frame_rate: float = 15.0,
+        trim_silence: bool = True,
+        outputs: Sequence[Output] = (),
+        mesh_interval: int = 1,
+    ) -> None:
         super().__init__("detector_weights", "mesh_weights")
         if not 0 < frame_rate <= 1000:
             raise InputError("frame_rate must be above 0 and at most 1000.")
+        if mesh_interval not in MESH_INTERVALS:
+            raise InputError("mesh_interval must be 1, 2, 4 or 8.")
         self.frame_rate, self.trim_silence, self.outputs = float(frame_rate), trim_silence, list(outputs)
-        self.roi = MouthROI()
+        self.mesh_interval, self.roi = mesh_interval, MouthROI()
         # Built on first use, and kept out of the state dict: the checkpoint holds the tracker's files instead.
         self._built: dict[object, nn.Module] = {}
 
     def fingerprint(self) -> dict[str, Any]:
         settings = super().fingerprint() | {"weights": list(HASHES.values())}
         settings.pop("outputs", None)
+        settings.pop("mesh_interval", None)  # like the tracker's revision, it matters only to tracked rows
         return settings
 
     def inputs(self, row: Row, digests: Digests) -> object:
         if row.landmarks and not row.mouth_only:
             return digests.of(row.locate(row.landmarks), folder_allowed=True)
-        return row.mouth_only or {"tracker": FaceTracker.revision}
+        sparse = {"mesh_interval": self.mesh_interval} if self.mesh_interval > 1 else {}
+        return row.mouth_only or {"tracker": FaceTracker.revision} | sparse
 
     def columns(self, needed: Collection[str]) -> list[str]:
         columns = {*needed, *self.outputs}
@@ -131,10 +143,9 @@ class MouthFeatures(FrontEnd):
     def look(self, batch: MediaBatch, states: Sequence[ClipState | None]) -> Sighting:
         first, luma, device = batch.pieces[0], batch["luma"].values, self.device
         clips = batch.by_recording("times")
-        nobody = torch.full((1 + MAX_FACES, 4), torch.nan, device="cpu")
         black = self._here.new_zeros(ROI_SIZE, ROI_SIZE)
-        fresh = ClipState(nobody, black, np.nan, Person(), np.zeros(len(TROUBLES)), Articulation())
-        memories, last_rois, last_times, persons, troubles, so_far = zip(*(own or fresh for own in states), strict=True)
+        fresh = ClipState(None, black, np.nan, Person(), np.zeros(len(TROUBLES)), Articulation())
+        tracks, last_rois, last_times, persons, troubles, so_far = zip(*(own or fresh for own in states), strict=True)
 
         if first.mouth_only:
             rois = joined(lambda part: shrink(part.float()), luma, size=64, row_bytes=5 * luma[0].numel())
@@ -142,7 +153,7 @@ class MouthFeatures(FrontEnd):
         else:
             if first.points is None:
                 frames = Frames(luma, batch["chroma"].values)
-                points, memories = self._part("tracker")(frames, clips.lengths, torch.stack(memories))
+                points, tracks = self._part("tracker")(frames, batch.by_recording("cuts"), tracks, self.mesh_interval)
             else:
                 points = upload(batch.by_recording("points").values, device)
             rois, trouble = self.roi(luma, points)
@@ -175,7 +186,7 @@ class MouthFeatures(FrontEnd):
         counts = troubles + np.add.reduceat(flags, starts, dtype=int)
         steps = (np.flatnonzero(own) + start for own, start in zip(np.split(moving, starts[1:]), starts, strict=True))
         so_far = tuple(own.extended(changed[at], times[at]) for own, at in zip(so_far, steps, strict=True))
-        kept = zip(memories, rois[upload(last, device)], times[last], persons, counts, so_far, strict=True)
+        kept = zip(tracks, rois[upload(last, device)], times[last], persons, counts, so_far, strict=True)
         return Sighting(points, rois, previous_rois, usable, moving, [ClipState(*state) for state in kept])
 
     @full_precision()

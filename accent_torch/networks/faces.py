@@ -17,7 +17,7 @@ from accent_torch.ops.warp import box_axes, box_map, box_reach, halved, sample
 from accent_torch.transfer import upload
 
 MAX_FACES = 4
-_MARGIN = 1.5  # the side of the mesh's crop over that of the face, as the mesh was trained
+MARGIN = 1.5  # the side of the mesh's crop over that of the face, as the mesh was trained
 _BLACK, _NO_COLOUR, _WHITE = 16, 128, 235
 
 
@@ -90,7 +90,7 @@ class FaceDetector(nn.Module):
         angle = torch.atan2(found[..., 4:], found[..., 3:4])
         centre = upload(size[::-1], found.device) - found[..., :2] if turned else found[..., :2]
         best = logits[:, :1, None].expand_as(angle)
-        return torch.cat([centre / scale - 0.5, found[..., 2:3] * _MARGIN / scale, angle + torch.pi * turned, best], -1)
+        return torch.cat([centre / scale - 0.5, found[..., 2:3] * MARGIN / scale, angle + torch.pi * turned, best], -1)
 
 
 def _resized(planes: UInt8[Tensor, "frame channel height width"], size: tuple[int, int]) -> Tensor:
@@ -172,5 +172,5 @@ def box_around(points: Float[Tensor, "face 468 3"]) -> Float[Tensor, "face 4"]:
     """The crop that suits these points, turned so that the eyes are level."""
     low, high = points[..., :2].aminmax(dim=1)
     eyes = points[:, 263] - points[:, 33]
-    side = _MARGIN * (high - low).amax(1, keepdim=True)
+    side = MARGIN * (high - low).amax(1, keepdim=True)
     return torch.cat([(low + high) / 2, side, torch.atan2(eyes[:, 1:2], eyes[:, :1])], 1)
