@@ -4,6 +4,7 @@ model:
     class_path: accent_torch.frontends.MouthFeatures
     init_args:
       frame_rate: 15
+      mesh_interval: 4
   head:
     class_path: accent_torch.heads.VisualWords
     init_args:

@@ -4,7 +4,7 @@ import errno
 import io
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -94,8 +94,13 @@ def start_seconds(container: InputContainer) -> float:
     return (container.start_time or 0) / av.time_base
 
 
-def timed_frames(container: InputContainer, stream: Any, start: float = 0.0) -> Iterator[tuple[float, Any]]:
-    """Decode from `start` or earlier. Each frame comes with its time in seconds from the start of the file."""
+def timed_frames(
+    container: InputContainer, stream: Any, start: float = 0.0, is_spare: Callable[[float], bool] | None = None
+) -> Iterator[tuple[float, Any]]:
+    """Decode from `start` or earlier. Each frame comes with its time in seconds from the start of the file.
+
+    A picture is left out if `is_spare` says so of its time and no other picture refers to it.
+    """
     is_audio = stream.type == "audio"
     if stream.codec_context is None:
         raise ItemError("unknown codec", f"no decoder for the {stream.type} track")
@@ -109,6 +114,9 @@ def timed_frames(container: InputContainer, stream: Any, start: float = 0.0) -> 
         try:
             if (packet := next(packets, None)) is None:
                 break
+            if is_spare and origin is not None:
+                spare = not first and packet.pts is not None and is_spare(float(packet.pts * stream.time_base) - origin)
+                stream.codec_context.skip_frame = "NONREF" if spare else "DEFAULT"
             frames = packet.decode()
         except av.FFmpegError as error:
             if first and not isinstance(error, av.InvalidDataError):

@@ -1,7 +1,9 @@
 """Video frames chosen by timestamp, upright, as 8-bit limited-range YUV planes with square pixels."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -65,9 +67,14 @@ class FrameSource:
     def __init__(self, path: Media, container: InputContainer, stream: av.VideoStream) -> None:
         self.path, self.container, self.stream = path, container, stream
         self.upright: Upright | None = None
+        self.is_spare: Callable[[float], bool] | None = None
 
     def frames(self, start: float) -> Iterator[tuple[float, Any]]:
-        return timed_frames(self.container, self.stream, start)
+        return timed_frames(self.container, self.stream, start, self.is_spare)
+
+    def can_skip(self, frame: Any) -> bool:
+        """Whether FFmpeg gives the other frames unchanged when it leaves some out."""
+        return isinstance(frame, av.VideoFrame) and self.stream.codec_context.name == "h264" and not frame.interlaced_frame
 
     def planes(self, frame: Any) -> tuple[list[Plane], tuple[float, float]]:
         """The Y, U and V planes, and their scale."""
@@ -121,6 +128,45 @@ class VideoReader:
         return picture_fingerprint(tokens)
 
 
+class _Ticks:
+    """The clock by which frames are chosen. Only the first frame of a tick is needed, unless it is a repeat."""
+
+    def __init__(self, rate: float, start: float) -> None:
+        self.rate, self.start = rate, start - 1e-6
+        self.anchor: float | None = None  # the time of the span's first frame
+        self.skipping, self.last_spare = False, -1
+        self._packets = deque[float](maxlen=16)
+
+    def at(self, seconds: float) -> int:
+        """A frame stands for a tick even if it comes a little early, so jitter in the timestamps drops none."""
+        self.anchor = seconds if self.anchor is None else self.anchor
+        return math.floor((seconds - self.anchor) * self.rate + 0.3)
+
+    def is_spare(self, seconds: float) -> bool:
+        """Asked of each packet in turn. Only one that comes out of order is sure to carry its picture's own time."""
+        self._packets.append(seconds)
+        if not self.skipping or seconds == max(self._packets):
+            return False
+        if seconds < self.start or self.anchor is None:
+            return seconds < self.start
+        earlier = [other for other in self._packets if self.anchor <= other < seconds]
+        if spare := bool(earlier) and self.at(max(earlier)) == self.at(seconds):
+            self.last_spare = max(self.last_spare, self.at(seconds))
+        return spare
+
+
+@contextmanager
+def _opened(path: Media, source: Source, track: int | None) -> Iterator[FrameSource]:
+    with open_media(path) as container:
+        stream = chosen_track(container, "video", track)
+        if (codec := stream.codec_context) is not None:
+            if codec.width * codec.height > MAX_PIXELS:
+                raise ItemError("frame too large", f"{codec.width}x{codec.height}; the limit is 8192x8192")
+            codec.options = {"max_pixels": str(MAX_PIXELS)}
+            codec.thread_count = 1  # there is a decoder process for each core
+        yield source(path, container, stream)
+
+
 def read_frames(
     path: Media,
     rate: float,
@@ -131,38 +177,30 @@ def read_frames(
     track: int | None = None,
 ) -> Iterator[Frame]:
     """At most `rate` frames a second, none repeating the one before. `numbered` counts frames, so it cannot seek."""
-    with open_media(path) as container:
-        stream = chosen_track(container, "video", track)
-        if (codec := stream.codec_context) is not None:
-            if codec.width * codec.height > MAX_PIXELS:
-                raise ItemError("frame too large", f"{codec.width}x{codec.height}; the limit is 8192x8192")
-            codec.options = {"max_pixels": str(MAX_PIXELS)}
-            codec.thread_count = 1  # there is a decoder process for each core
-        decoded, anchor, last_tick, last_picture = source(path, container, stream), None, -1, None
-        last_change = 0.0
-        for number, (seconds, frame) in enumerate(decoded.frames(0 if numbered else start)):
-            if end is not None and seconds >= end - 1e-6:
-                break
-            if seconds < start - 1e-6:
-                continue
-            anchor = seconds if anchor is None else anchor
-            # A frame stands for a tick even if it comes a little early, so jitter in the timestamps drops none.
-            if (tick := math.floor((seconds - anchor) * rate + 0.3)) <= last_tick:
-                continue
-            planes, scale = decoded.planes(frame)
-            picture = decoded.thumbnail(frame, planes[0])
-            change = np.abs(picture - (picture if last_picture is None else last_picture))
-            if last_picture is None or change.max() > _REPEAT_LEVELS:
-                mean = float(change.mean())
-                last_tick, last_picture, cut, last_change = (
-                    tick,
-                    picture,
-                    mean > max(3 * last_change, _CUT_LEVELS),
-                    mean,
-                )
-                yield Frame(number, seconds, planes, scale, picture_token(picture[::2, ::2]), cut)
-        if anchor is None:
+    ticks, last_tick, last_picture, last_change, upright = _Ticks(rate, start), -1, None, 0.0, None
+    for may_skip in (not numbered, False):
+        with _opened(path, source, track) as decoded:
+            decoded.upright, decoded.is_spare = upright, ticks.is_spare if may_skip else None
+            for number, (seconds, frame) in enumerate(decoded.frames(0 if numbered else start)):
+                if end is not None and seconds >= end - 1e-6:
+                    break
+                ticks.skipping = decoded.can_skip(frame)
+                if seconds < start - 1e-6 or (tick := ticks.at(seconds)) <= last_tick:
+                    continue
+                planes, scale = decoded.planes(frame)
+                picture = decoded.thumbnail(frame, planes[0])
+                change = np.abs(picture - (picture if last_picture is None else last_picture))
+                if last_picture is None or change.max() > _REPEAT_LEVELS:
+                    cut = (mean := float(change.mean())) > max(3 * last_change, _CUT_LEVELS)
+                    last_tick, last_picture, last_change = tick, picture, mean
+                    yield Frame(number, seconds, planes, scale, picture_token(picture[::2, ::2]), cut)
+                elif may_skip and ticks.last_spare >= tick:  # a spare frame is needed after all
+                    start, upright = seconds, decoded.upright
+                    break
+        if ticks.anchor is None:
             raise ItemError("no frames", "the span lies outside the video" if start else "")
+        if upright is None:
+            return
 
 
 def _full_range(frame: av.VideoFrame) -> bool:

@@ -1,4 +1,4 @@
-"""The five descriptors of difference images that are already in memory."""
+"""The four convolutional descriptors of difference images that are already in memory."""
 
 import tempfile
 from argparse import Namespace
@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from joblib.externals.loky import get_reusable_executor
 from race import OURS, race
-from sklearn.decomposition import PCA
 
 from accent_torch.benchmark.problems import differences
 from accent_torch.benchmark.stages import descriptor
@@ -29,7 +28,6 @@ def error(ours: torch.Tensor, theirs: np.ndarray) -> float:
 def run(options: Namespace) -> list[dict[str, Any]]:
     rois, cores = differences(65_536 if options.device.type == "cuda" else 4096, options.device), usable_cores()
     array = rois.cpu().numpy()
-    pca = PCA(0.95, svd_solver="full").fit(array[:1024].reshape(1024, -1))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cores) as threads:
         np.save(file := Path(folder) / "rois.npy", array)
         processes = get_reusable_executor(cores, timeout=600, env={"OPENBLAS_NUM_THREADS": "1"})
@@ -42,7 +40,6 @@ def run(options: Namespace) -> list[dict[str, Any]]:
             return np.concatenate(list(processes.map(partial(jobs.from_file, job, file), parts)))
 
         peers = {
-            "pca": {"scikit-learn": lambda: pca.transform(array.reshape(len(array), -1))},
             "dct": {"SciPy": partial(in_threads, jobs.dct)},
             "dwt": {"PyWavelets": partial(in_threads, jobs.dwt)},
             "lbp": {"scikit-image": partial(in_processes, jobs.lbp)},
