@@ -74,7 +74,9 @@ class FrameSource:
 
     def can_skip(self, frame: Any) -> bool:
         """Whether FFmpeg gives the other frames unchanged when it leaves some out."""
-        return isinstance(frame, av.VideoFrame) and self.stream.codec_context.name == "h264" and not frame.interlaced_frame
+        return (
+            isinstance(frame, av.VideoFrame) and self.stream.codec_context.name == "h264" and not frame.interlaced_frame
+        )
 
     def planes(self, frame: Any) -> tuple[list[Plane], tuple[float, float]]:
         """The Y, U and V planes, and their scale."""

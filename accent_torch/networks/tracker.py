@@ -99,7 +99,8 @@ class FaceTracker(nn.Module):
         keys, row, counts = key_of.unique_consecutive(return_inverse=True, return_counts=True)
         shared = index.new_full((len(keys), int(counts.max())), -1)
         shared[row, ranges(torch.zeros_like(counts), counts).values] = index
-        points = found = self.mesh(frames, shared, seeds[keys])
+        mostly_padding = shared.numel() > 1.5 * len(index)
+        points = found = self.mesh(frames, *((index, boxes) if mostly_padding else (shared, seeds[keys])))
         for attempt in range(3):
             if attempt:
                 found = self.mesh(frames, index[pending], boxes[pending])
@@ -179,7 +180,7 @@ def _follow_the_head(
     The points, boxes and crops of the meshes on either side are interpolated. What the frame's own crop then differs by
     is the part of the head's motion that was not steady.
     """
-    device, clips, frames = luma.device, len(meshed), meshed.positions()
+    device, frames = luma.device, meshed.positions()
     between, ends = frames[~meshed.values], meshed.starts + meshed.lengths - 1
     before = _latest(meshed)[between]
     after = frames.masked_fill(~meshed.values, len(frames)).flip(0).cummin(0).values.flip(0)[between]

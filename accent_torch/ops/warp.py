@@ -47,13 +47,23 @@ def piecewise_affine_map(
     numbers = torch.arange(len(triangles), device=source.device, dtype=torch.int32)[:, None]
     keys = numbers.add(right.nan_to_num_(0).clamp_(-1, width).add_(1).mul_(64).int(), alpha=slots)
     marks = keys.new_zeros(len(source), width + 1, height).scatter_reduce_(1, begins, keys, "amax")[:, :width]
-    for power in range((width - 1).bit_length()):  # doubling the reach is several times as fast as `cummax`
-        marks[:, 1 << power :] = marks[:, 1 << power :].maximum(marks[:, : -(1 << power)])
-    owner = (marks & slots - 1).mT.to(torch.long, memory_format=torch.contiguous_format)[:, None].expand(-1, 2, -1, -1)
+    owner = _running_maximum(marks).bitwise_and_(slots - 1).mT.to(torch.long, memory_format=torch.contiguous_format)
+    owner = owner[:, None].expand(-1, 2, -1, -1)
 
     per_x, per_y, constant = affine.permute(2, 0, 3, 1).contiguous()[:, :, :, None]
     offset = torch.addcmul(constant, per_y, rows[:, None])  # (frame, 2, row, triangle)
     return offset.gather(3, owner).addcmul_(per_x.expand_as(offset).gather(3, owner), columns).permute(0, 2, 3, 1)
+
+
+def _running_maximum(marks: Int[Tensor, "frame column row"]) -> Int[Tensor, "frame column row"]:
+    """Along the columns. On a CPU, `cummax` takes several times as long as Brent and Kung's scan, which is in place."""
+    if not marks.is_cpu:
+        return marks.cummax(1).values
+    reaches = [1 << power for power in range(marks.shape[1].bit_length() - 1)]
+    for reach, first in [*((r, 2 * r - 1) for r in reaches), *((r, 3 * r - 1) for r in reversed(reaches))]:
+        later = marks[:, first :: 2 * reach]
+        later.clamp_(min=marks[:, first - reach :: 2 * reach][:, : later.shape[1]])
+    return marks
 
 
 def box_map(boxes: Float[Tensor, "frame 4"], size: int) -> Float[Tensor, "frame size size 2"]:

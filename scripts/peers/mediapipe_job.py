@@ -1,4 +1,4 @@
-"""Video files to stored block-DCT descriptors with MediaPipe, OpenCV and SciPy, in a process for each core.
+"""Video files to stored block-DCT descriptors with PyAV, MediaPipe, OpenCV and SciPy, in a process for each core.
 
 MediaPipe 0.10.21 needs NumPy 1, so this runs in a Python of its own: `python mediapipe_job.py JOB.json`. The job gives
 the files, the output folder, the frame rate, the number of processes and the mesh, which is the package's own.
@@ -7,9 +7,11 @@ the files, the output folder, the frame rate, the number of processes and the me
 import json
 import multiprocessing
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import av
 import cv2
 import mediapipe
 import numpy as np
@@ -37,27 +39,41 @@ def mouth_roi(grey: np.ndarray, points: np.ndarray, mesh: dict[str, np.ndarray])
         np.linalg.solve(triangles + 1e-9 * np.eye(3), source[mesh["triangles"]]).astype(np.float32).transpose(2, 0, 1)
     )
     maps = [np.einsum("ijk,ijk->ij", axis.take(owner, 0), PIXELS) for axis in (x, y)]
-    box = cv2.remap(grey, *maps, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE).astype(np.float32) / 255
+    box = cv2.remap(grey, *maps, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE).astype(np.float32) / 219
     return cv2.GaussianBlur(cv2.resize(box, (64, 64), interpolation=cv2.INTER_AREA), (3, 3), 0)
+
+
+def chosen_frames(path: str, rate: float) -> Iterator[av.VideoFrame]:
+    """The first frame of each tick. The others are decoded only if a frame refers to them, which OpenCV cannot do."""
+    with av.open(path) as container:
+        stream, last_tick = container.streams.video[0], -1
+        stream.codec_context.thread_count, step = 1, float(1 / stream.average_rate)
+
+        def tick(pts: int, earlier: float = 0) -> int:
+            return int(((pts - stream.start_time) * float(stream.time_base) - earlier) * rate + 1.3)
+
+        for packet in container.demux(stream):
+            spare = packet.pts is not None and tick(packet.pts) == tick(packet.pts, step)
+            stream.codec_context.skip_frame = "NONREF" if spare else "DEFAULT"
+            for frame in packet.decode():
+                if tick(frame.pts) > last_tick:
+                    last_tick = tick(frame.pts)
+                    yield frame
 
 
 def describe(number: int, job: dict[str, Any]) -> None:
     cv2.setNumThreads(1)
     mesh = {name: np.array(values) for name, values in job["mesh"].items()}
-    video = cv2.VideoCapture(job["files"][number], cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, 1])
-    rois, times, last_tick = [], [], -1
+    rois, times, converter = [], [], av.video.reformatter.VideoReformatter()
     with mediapipe.solutions.face_mesh.FaceMesh() as tracker:
-        while video.grab():  # a frame that is not used is not converted
-            seconds = video.get(cv2.CAP_PROP_POS_MSEC) / 1000
-            if (tick := int(seconds * job["frame_rate"] + 0.3)) <= last_tick:
-                continue
-            last_tick, picture = tick, video.retrieve()[1]
-            if faces := tracker.process(cv2.cvtColor(picture, cv2.COLOR_BGR2RGB)).multi_face_landmarks:
-                found, (height, width) = faces[0].landmark, picture.shape[:2]
+        for frame in chosen_frames(job["files"][number], job["frame_rate"]):
+            picture = converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+            if faces := tracker.process(np.ascontiguousarray(picture)).multi_face_landmarks:
+                found, (height, width), luma = faces[0].landmark, picture.shape[:2], frame.planes[0]
                 points = np.array([(p.x, p.y, p.z) for p in map(found.__getitem__, job["mesh"]["points"])])
-                grey = cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY)
+                grey = np.frombuffer(luma, np.uint8).reshape(height, -1)[:, :width]
                 rois.append(mouth_roi(grey, points * (width, height, width) - (0.5, 0.5, 0), mesh))
-                times.append(seconds)
+                times.append(frame.time)
     blocks = np.diff(np.reshape(rois, (-1, 64, 64)), axis=0).reshape(-1, 2, 32, 4, 16).swapaxes(2, 3)
     dct = scipy.fft.dctn(blocks, axes=(3, 4), norm="ortho")[..., [0, 0, 1, 2], [0, 1, 0, 0]].reshape(-1, 32)
     np.savez(Path(job["out"]) / f"{number}.npz", dct=dct, time=times[1:])

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +43,11 @@ def run(options: Namespace) -> list[dict[str, Any]]:
     mesh |= {"points": roi.from_468.tolist(), "lips": 16, "vertices": 34}
     job = {"files": [str(row.locate(row.path)) for row in rows], "frame_rate": options.frame_rate, "mesh": mesh}
 
-    def ours() -> Clips:
+    def ours(*settings: str) -> Clips:
         with tempfile.TemporaryDirectory() as store:
             command = ["extract", "--config", "visual-paper", "--data.manifest", str(options.video), "--out", store]
             command += [f"--model.frontend.frame_rate={options.frame_rate}", "--model.frontend.trim_silence=false"]
-            subprocess.run([sys.executable, "-m", "accent_torch", *command], check=True, capture_output=True)
+            subprocess.run([sys.executable, "-m", "accent_torch", *command, *settings], check=True, capture_output=True)
             features = open_store(store)
             return [{name: np.array(features[row.id][name]) for name in ("time", "dct")} for row in rows]
 
@@ -58,7 +59,7 @@ def run(options: Namespace) -> list[dict[str, Any]]:
             subprocess.run(command, check=True, capture_output=True, env=environment)
             return [dict(np.load(Path(out) / f"{number}.npz")) for number in range(len(rows))]
 
-    frontend = MouthFeatures(options.frame_rate, trim_silence=False).to(options.device)
+    frontend = MouthFeatures(options.frame_rate, trim_silence=False, mesh_interval=8).to(options.device)
 
     def running() -> int:
         with tempfile.TemporaryDirectory() as store:
@@ -66,9 +67,19 @@ def run(options: Namespace) -> list[dict[str, Any]]:
             return sum(map(len, extracted.store.read(list(extracted.keys().values()), "frame_time")))
 
     frames, decoded = running(), STAGES["frames-to-descriptors"](Setting(lambda: rows, options.device, True))
-    contestants, amount = {OURS: ours, "MediaPipe + OpenCV + SciPy": peer}, (frames, "frames/s")
+    peers, amount = {"MediaPipe + OpenCV + SciPy": peer}, (frames, "frames/s")
+    # The peer's ROI moves with the lips in every frame, and the recipe's only from mesh to mesh, so they agree less.
+    sparse, dense = (("1 - correlation", mismatch, limit) for limit in (0.35, 0.2))
+    every_frame = partial(ours, "--model.frontend.mesh_interval=1")
     return [
-        race("video files to descriptors", contestants, ("1 - correlation", mismatch, 0.2), options, amount),
+        race("video files to descriptors", {OURS: ours} | peers, sparse, options, amount),
         race("the same, once running", {OURS: running}, None, options, amount),
         race("decoded frames to descriptors", {OURS: decoded.run}, None, options, (decoded.amount, "frames/s")),
+        race(
+            "video files to descriptors, with a mesh for every frame",
+            {OURS: every_frame} | peers,
+            dense,
+            options,
+            amount,
+        ),
     ]

@@ -3,6 +3,7 @@ import socket
 import time
 from fractions import Fraction
 
+import av
 import numpy as np
 import pytest
 from support import write_audio, write_video
@@ -126,6 +127,22 @@ def test_a_late_span_is_sought_and_has_the_right_pictures(tmp_path):
     assert [round(frame.seconds, 2) for frame in frames] == [9, 9.04, 9.08]
     assert [round((frame.planes[0].mean() - 16) / 219 * 255 / 5) for frame in frames] == [25, 26, 27]
     assert frames[0].number < 100
+
+
+@pytest.mark.parametrize(("start", "repeats"), [(0, []), (0.31, []), (0, range(30, 41)), (5.5, range(300, 306))])
+def test_leaving_spare_frames_undecoded_changes_nothing(tmp_path, monkeypatch, start, repeats):
+    wide, place = np.tile(np.arange(0, 256, 8, np.uint8), (32, 20)), 0
+    with av.open(str(path := tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("libx264", 50, {"x264-params": "b-adapt=0:scenecut=0:crf=1"}, width=32, height=32)
+        for number in range(round(50 * start) + 60):
+            place += number not in repeats
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(wide[:, place : place + 32].copy(), "gray")))
+        container.mux(stream.encode(None))
+    found = list(read_frames(path, 15, start, None))
+    monkeypatch.setattr(video.FrameSource, "can_skip", lambda *_: False)
+    expected = list(read_frames(path, 15, start, None))
+    assert [(f.seconds, f.token, f.cut) for f in found] == [(f.seconds, f.token, f.cut) for f in expected]
+    assert repeats or found[-1].number < 0.8 * expected[-1].number
 
 
 def test_repeated_frames_are_dropped(tmp_path):

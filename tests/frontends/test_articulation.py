@@ -10,8 +10,8 @@ from accent_torch.frontends import MouthFeatures
 from accent_torch.ops.articulation import Articulation, coarse, deformations
 
 
-def reasons(rows, frame_rate=25, **resources):
-    found = features(MouthFeatures(frame_rate), rows, num_workers=1, **resources)
+def reasons(rows, frame_rate=25, mesh_interval=1, **resources):
+    found = features(MouthFeatures(frame_rate, mesh_interval=mesh_interval), rows, num_workers=1, **resources)
     return [result.reason if isinstance(result, Failure) else "ok" for result in found]
 
 
@@ -77,8 +77,8 @@ def test_a_real_face_that_is_still_silent_or_covered_is_refused(real_data, tmp_p
         "dim and noisy": (grainy(face[15:55] / 3, 4), "ok"),
     }
     rows = [Row("", str(write_video(tmp_path / f"{name}.mp4", own, crf=23))) for name, (own, _) in clips.items()]
-    assert reasons(rows) == [reason for _, reason in clips.values()]
+    assert reasons(rows) == reasons(rows, 15, mesh_interval=8) == [reason for _, reason in clips.values()]
 
 
 def test_single_words_are_speech(real_data):
-    assert set(reasons(read_manifest(real_data / "grid/last-word.csv")[::6], 15)) == {"ok"}
+    assert set(reasons(read_manifest(real_data / "grid/last-word.csv")[::6], 15, mesh_interval=8)) == {"ok"}

@@ -20,10 +20,12 @@ from accent_torch.ops.mouth_roi import MouthROI
 from accent_torch.ragged import Ragged
 
 EVERYTHING = ["dct", "dwt", "hog", "difference", "landmarks"]
+dense_and_sparse = pytest.mark.parametrize("mesh_interval", [1, 8])
 
 
-def track(path, **row):
-    return features(MouthFeatures(25), [Row("", str(path), **row)], ["roi", "landmarks", "dct"])[0]
+def track(path, mesh_interval=1, **row):
+    frontend = MouthFeatures(25, mesh_interval=mesh_interval)
+    return features(frontend, [Row("", str(path), **row)], ["roi", "landmarks", "dct"])[0]
 
 
 def resized(picture, height, width):
@@ -49,9 +51,10 @@ def test_batched_equals_one_at_a_time_and_in_pieces(corpus, device, monkeypatch)
         assert_same(features(frontend, [row], EVERYTHING, batch_mb=1)[0], expected)
 
 
-def test_tracking_in_pieces_equals_tracking_the_whole(real_data, device, monkeypatch):
+@dense_and_sparse
+def test_tracking_in_pieces_equals_tracking_the_whole(real_data, device, monkeypatch, mesh_interval):
     rows = [Row("", str(real_data / f"grid/{name}.mp4")) for name in ("s1/bbaf2n", "s30/bbac3n")]
-    frontend = MouthFeatures().to(device)
+    frontend = MouthFeatures(mesh_interval=mesh_interval).to(device)
     together = features(frontend, rows, ["dct", "landmarks"], batch_mb=1000)
     monkeypatch.setattr(frontend, "reader", lambda: VideoReader(15, True, piece_bytes=1))
     for found, expected in zip(features(frontend, rows, ["dct", "landmarks"], batch_mb=1), together, strict=True):
@@ -111,21 +114,41 @@ def test_phone_video_gives_the_rois_of_the_plain_clip(face, plain, tmp_path, cha
     assert np.abs(found["roi"].astype(float) - plain["roi"][:8]).mean() < 2.5
 
 
-def test_a_face_that_leaves_and_returns_leaves_a_gap(face, tmp_path):
+@dense_and_sparse
+def test_a_face_that_leaves_and_returns_leaves_a_gap(face, tmp_path, mesh_interval):
     pictures = [np.full_like(p, 10 * n) if 8 <= n < 16 else p for n, p in enumerate(face)]
-    found = track(write_video(tmp_path / "a.mp4", pictures))
+    found = track(write_video(tmp_path / "a.mp4", pictures), mesh_interval)
     assert (found["time"] * 25).round().tolist() == [*range(1, 8), *range(17, 32)]
 
 
-def test_one_person_is_followed_also_while_away(face, real_data, tmp_path):
+@dense_and_sparse
+def test_one_person_is_followed_also_while_away(face, real_data, tmp_path, mesh_interval):
     other = [
         np.pad(resized(p, 216, 270), ((36, 36), (0, 0), (0, 0)))
         for p in read_pictures(real_data / "grid/s30/bbac3n.mp4")
     ]
     pictures = [np.hstack([other[n], p * (not 8 <= n < 24)]) for n, p in enumerate(face)]
-    found = track(write_video(tmp_path / "a.mp4", pictures))
+    found = track(write_video(tmp_path / "a.mp4", pictures), mesh_interval)
     assert (found["frame_time"] * 25).round().tolist() == [*range(8), *range(24, 32)]
     assert found["landmarks"][..., 0].min() > 270
+
+
+def test_between_meshes_the_points_follow_a_shaking_head(face, tmp_path, monkeypatch):
+    shifts = np.random.default_rng(0).integers(-3, 4, (24, 2))
+    path = write_video(tmp_path / "a.mp4", [np.roll(p, s, (1, 0)) for p, s in zip(face, shifts, strict=False)])
+    dense, meshed, mesh = track(path), [], FaceMesh.forward
+    monkeypatch.setattr(FaceMesh, "forward", lambda *given: meshed.append(len(found := mesh(*given))) or found)
+    nose = np.s_[:, [1, 6, 168], :2]
+    assert np.linalg.norm(track(path, 8)["landmarks"][nose] - dense["landmarks"][nose], axis=2).mean() < 0.8
+    assert sum(meshed) <= 9
+
+
+def test_only_tracked_rows_are_stored_by_the_mesh_interval():
+    dense, sparse = MouthFeatures(), MouthFeatures(mesh_interval=4)
+    assert dense.fingerprint() == sparse.fingerprint()
+    assert dense.inputs(Row("", ""), None) == {"tracker": 2} != sparse.inputs(Row("", ""), None)
+    with pytest.raises(InputError, match="1, 2, 4 or 8"):
+        MouthFeatures(mesh_interval=3)
 
 
 def test_following_prefers_continuity_to_size():

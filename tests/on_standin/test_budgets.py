@@ -1,5 +1,7 @@
 """What a GPU would be asked to do. The budgets are about a quarter above the counts of the code as it is."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import standin
@@ -84,14 +86,16 @@ def test_evaluating_fine_tuning_and_explaining_run(corpus, tmp_path):
     assert run("explain", ckpt_path=tmp_path / "model.ckpt", id="speaker00-0", **data) == 0
 
 
-def test_the_tracker(real_data):
+@pytest.mark.parametrize(("mesh_interval", "launches", "syncs"), [(1, 1000, 9), (8, 1000, 9)])
+def test_the_tracker(real_data, mesh_interval, launches, syncs):
     rows = [row._replace(start=1.0, end=2.0) for row in read_manifest(real_data / "grid/last-word.csv")[::40]]
+    frontend = partial(MouthFeatures, 25, mesh_interval=mesh_interval)
     with standin.counting() as counts:
-        found = features(MouthFeatures(25).to(GPU, non_blocking=True), rows, ["dct", "landmarks"], precision=None)
-    assert_within(counts, 1000, 9)
+        found = features(frontend().to(GPU, non_blocking=True), rows, ["dct", "landmarks"], precision=None)
+    assert_within(counts, launches, syncs)
     assert counts["blocking_uploads"] == 0
     assert counts.operators["convolution", (torch.float16,) * 3] > 80
-    for own, exact in zip(found, features(MouthFeatures(25), rows, ["landmarks"]), strict=True):
+    for own, exact in zip(found, features(frontend(), rows, ["landmarks"]), strict=True):
         np.testing.assert_allclose(own["landmarks"], exact["landmarks"], atol=0.5)
 
 
