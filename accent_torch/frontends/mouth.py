@@ -17,7 +17,7 @@ from accent_torch.media.video import VideoReader
 from accent_torch.networks.face_weights import HASHES, are_genuine, face_weights
 from accent_torch.networks.faces import Frames
 from accent_torch.networks.tracker import MESH_INTERVALS, FaceTracker, Track
-from accent_torch.ops.articulation import Articulation, coarse, deformations
+from accent_torch.ops.articulation import Articulation, coarse, deformations, extended
 from accent_torch.ops.chunks import joined
 from accent_torch.ops.descriptors import DESCRIPTORS, ROI_SIZE
 from accent_torch.ops.likeness import Person, face_shading, strangers
@@ -164,14 +164,12 @@ class MouthFeatures(FrontEnd):
         changes = deformations(now, now.roll(1, 0).index_copy_(0, firsts, coarse(before)))
 
         # Which frames are kept is worked out on the host, after waiting for the device.
-        flags, changed = np.split(torch.cat([trouble, changes], 1).cpu().numpy(), [trouble.shape[1]], 1)
+        tracked = first.points is None and not first.mouth_only
+        seen = torch.cat([trouble, face_shading(luma, points)], 1) if tracked else trouble
+        flags, shading = np.split(seen.cpu().numpy(), [trouble.shape[1]], 1)
         flags = np.pad(flags > 0, ((0, 0), (0, 1)))
-        if first.points is None and not first.mouth_only:
-            columns_of_clips = (
-                face_shading(luma, points).cpu().numpy(),
-                ~flags.any(1),
-                batch.by_recording("cuts").values.numpy(),
-            )
+        if tracked:
+            columns_of_clips = shading, ~flags.any(1), batch.by_recording("cuts").values.numpy()
             others, persons = zip(
                 *map(strangers, *(np.split(part, starts[1:]) for part in columns_of_clips), persons), strict=True
             )
@@ -184,9 +182,9 @@ class MouthFeatures(FrontEnd):
         moving = times - previous_times <= max(2.5 / self.frame_rate, 0.15)
 
         counts = troubles + np.add.reduceat(flags, starts, dtype=int)
-        steps = (np.flatnonzero(own) + start for own, start in zip(np.split(moving, starts[1:]), starts, strict=True))
-        so_far = tuple(own.extended(changed[at], times[at]) for own, at in zip(so_far, steps, strict=True))
-        kept = zip(tracks, rois[upload(last, device)], times[last], persons, counts, so_far, strict=True)
+        own_times = [own[~np.isnan(own)] for own in np.split(np.where(moving, times, np.nan), starts[1:])]
+        articulations = extended(so_far, changes.index_select(0, upload(np.flatnonzero(moving), device)), own_times)
+        kept = zip(tracks, rois[upload(last, device)], times[last], persons, counts, articulations, strict=True)
         return Sighting(points, rois, previous_rois, usable, moving, [ClipState(*state) for state in kept])
 
     @full_precision()

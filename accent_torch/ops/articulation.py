@@ -1,14 +1,16 @@
 """Whether mouth ROIs show speech: a change of shape in their middle that is alike on the left and the right.
 
 Grain is not symmetric, a camera or a head moves the ROI as a whole, and what covers a mouth is smooth or changes most
-at its edges. `deformations` runs on the device, and the rest on the host, on a sixteenth as many values.
+at its edges. Each frame is measured on the device, and a clip is judged on the host.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
@@ -49,11 +51,12 @@ _PAIRS = np.vstack([np.diag(_COLUMNS).ravel(), _MIRRORS]).T
 @lru_cache(maxsize=16)
 @torch.inference_mode(False)
 def _constants(device: torch.device) -> tuple[Tensor, ...]:
-    """The rows that blur and then those that differentiate, the places, and the middle's weights."""
+    """The rows that blur and then those that differentiate, the places, the middle's weights, rows and pairs."""
     offsets = np.arange(ROI_SIZE) - np.linspace(2 * _BLUR, ROI_SIZE - 1 - 2 * _BLUR, _SIDE)[:, None]
     blur = _shares(_bell(offsets, _BLUR))
     filters = np.vstack([blur, blur * (offsets - (blur * offsets).sum(1, keepdims=True))])
-    return tuple(upload(part, device, torch.float32) for part in (filters, _PLACES, np.outer(_ROWS, _COLUMNS).ravel()))
+    parts = filters, _PLACES, np.outer(_ROWS, _COLUMNS).ravel(), _ROWS, _PAIRS
+    return tuple(upload(part, device, torch.float32) for part in parts)
 
 
 def coarse(rois: Float[Tensor, "frame 64 64"]) -> Float[Tensor, "frame 32 32"]:
@@ -64,7 +67,7 @@ def coarse(rois: Float[Tensor, "frame 64 64"]) -> Float[Tensor, "frame 32 32"]:
 
 def deformations(now: Float[Tensor, "frame 32 32"], before: Float[Tensor, "frame 32 32"]) -> Float[Tensor, "frame 257"]:
     """The change between `coarse` ROIs that no shift, zoom, turn or change of light explains, and then their detail."""
-    _, x, weights = _constants(now.device)
+    x, weights = _constants(now.device)[1:3]
     both, y = now.lerp(before, 0.5), x[:, None]
     picture, across, down = both[:, :_SIDE, :_SIDE], both[:, :_SIDE, _SIDE:], both[:, _SIDE:, :_SIDE]
     brightness = (picture.flatten(1) @ weights)[:, None, None]
@@ -86,21 +89,9 @@ def deformations(now: Float[Tensor, "frame 32 32"], before: Float[Tensor, "frame
 class Articulation(NamedTuple):
     """What a clip's deformations have shown so far."""
 
-    recent: np.ndarray = np.zeros((0, _SIDE**2), np.float32)  # those that later sums will need
+    recent: tuple[Tensor, ...] = ()  # those that later sums will need, on the device
     times: np.ndarray = np.zeros(0)  # theirs
     measures: tuple[np.ndarray, ...] = ()  # for each frame: detail, and the energy in all, in the middle, and by axis
-
-    def extended(self, found: Float[np.ndarray, "frame 257"], times: Float[np.ndarray, " frame"]) -> "Articulation":
-        if not len(times):
-            return self
-        steps, known = np.concatenate([self.recent, found[:, :-1]]), np.concatenate([self.times, times])
-        firsts = np.searchsorted(known, times - _LAG_SECONDS + 0.005)
-        totals = np.concatenate([np.zeros_like(steps[:1]), steps]).cumsum(0)
-        changes = totals[-len(times) :] - totals[firsts]
-        pictures = changes.reshape(-1, _SIDE, _SIDE)
-        energies = (pictures.transpose(0, 2, 1) @ (pictures * _ROWS[:, None])).reshape(len(times), -1) @ _PAIRS
-        measures = np.column_stack([found[:, -1], np.square(changes).mean(1), energies])
-        return Articulation(steps[firsts[-1] :].copy(), known[firsts[-1] :], (*self.measures, measures))
 
     def verdict(self, times: Float[np.ndarray, " frame"]) -> Literal["speaking", "still", "hidden"]:
         """From the times of the clip's usable frames. Each second is judged by itself."""
@@ -120,3 +111,36 @@ class Articulation(NamedTuple):
         if (moves & ~hidden).sum() >= min(_SPEAKING_SHARE * len(moves), _ENOUGH_SECONDS / step):
             return "speaking"
         return "hidden" if ((detail < _LEAST_DETAIL) | moves).mean() > 0.5 else "still"
+
+
+def extended(
+    clips: Sequence[Articulation], found: Float[Tensor, "frame 257"], times: Sequence[Float[np.ndarray, " own"]]
+) -> list[Articulation]:
+    """With each clip's next `deformations`, which follow each other in `found`. It waits for a GPU once."""
+    if not len(found):
+        return list(clips)
+    sizes, (rows, pairs) = [len(own) for own in times], _constants(found.device)[3:]
+    steps = torch.cat(
+        [part for clip, own in zip(clips, found.split(sizes), strict=True) for part in (*clip.recent, own)]
+    )
+    known = [np.concatenate([clip.times, own]) for clip, own in zip(clips, times, strict=True)]
+    firsts = [past.searchsorted(own - _LAG_SECONDS + 0.005) for past, own in zip(known, times, strict=True)]
+    lengths = np.array([len(past) for past in known])
+    ends = lengths.cumsum()
+    since = np.concatenate(firsts) + np.repeat(ends - lengths, sizes)
+    until = np.arange(1, len(found) + 1) + np.repeat(ends - np.cumsum(sizes), sizes)
+    # Each lag's sum is a difference of running totals, which in float64 does not depend on the rest of the batch.
+    totals = (
+        F.pad(steps[:, :-1].T, (1, 0)).cumsum(1, dtype=torch.float64).T[upload(np.stack([since, until]), found.device)]
+    )
+    pictures = (totals[1] - totals[0]).float().reshape(-1, _SIDE, _SIDE)
+    energies = (pictures.mT @ (pictures * rows[:, None])).flatten(1) @ pairs
+    measures = torch.column_stack([found[:, -1], pictures.square().mean((1, 2)), energies]).cpu().numpy()
+    return [
+        Articulation((steps[end - len(past) + first[-1] : end],), past[first[-1] :], (*clip.measures, own))
+        if len(own)
+        else clip
+        for clip, past, first, end, own in zip(
+            clips, known, firsts, ends.tolist(), np.split(measures, np.cumsum(sizes)[:-1]), strict=True
+        )
+    ]

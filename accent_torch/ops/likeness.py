@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
@@ -13,12 +14,13 @@ _LEAST_CORRELATION = 0.91
 def face_shading(
     luma: UInt8[Tensor, "frame height width"], points: Float[Tensor, "frame point dim"]
 ) -> Float[Tensor, "frame half_the_points"]:
-    """The brightness around every second point, which so moves with the head and the lips."""
+    """The brightness around every second point, which so moves with the head and the lips, as a unit vector."""
     flat, steps = points[:, ::2, :2].nan_to_num(0, 0, 0), torch.linspace(-0.03, 0.03, 3, device=luma.device)
     offsets = (flat.amax(1) - flat.amin(1)).amax(1)[:, None, None] * steps
     x, y = ((flat[..., axis, None] + offsets).round().long().clamp(0, luma.shape[2 - axis] - 1) for axis in (0, 1))
     places = (y[..., None] * luma.shape[2] + x[:, :, None]).flatten(1)
-    return luma.flatten(1).gather(1, places).view(*flat.shape[:2], -1).float().mean(2)
+    shading = luma.flatten(1).gather(1, places).view(*flat.shape[:2], -1).float().mean(2)
+    return F.normalize(shading - shading.mean(1, keepdim=True), eps=1e-6)
 
 
 class Person(NamedTuple):
@@ -29,8 +31,6 @@ class Person(NamedTuple):
 def strangers(shading: np.ndarray, seen: np.ndarray, cuts: np.ndarray, person: Person) -> tuple[np.ndarray, Person]:
     """For one clip, the frames with a face that come after a cut, and before any that looks like the person."""
     found = np.zeros(len(seen), bool)
-    shading = shading - shading.mean(1, keepdims=True)
-    shading /= np.linalg.norm(shading, axis=1, keepdims=True).clip(1e-6)
     for shot in np.split(np.arange(len(seen)), np.flatnonzero(cuts[1:]) + 1):
         frames, known = shot[seen[shot]], person.shading
         away = known is not None and bool(person.away or cuts[shot[0]])

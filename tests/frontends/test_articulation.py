@@ -7,7 +7,7 @@ from support import features, read_csv, read_pictures, records, write_records, w
 from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.errors import Failure
 from accent_torch.frontends import MouthFeatures
-from accent_torch.ops.articulation import Articulation, coarse, deformations
+from accent_torch.ops.articulation import Articulation, coarse, deformations, extended
 
 
 def reasons(rows, frame_rate=25, mesh_interval=1, **resources):
@@ -34,14 +34,16 @@ def test_a_shift_a_zoom_a_turn_and_the_light_are_explained_and_a_change_of_shape
     assert max(rigid) < opening / 10
 
 
-def test_the_measures_do_not_depend_on_the_pieces():
+def test_the_measures_do_not_depend_on_the_pieces_or_on_other_clips():
     random = np.random.default_rng(0)
-    found, times = random.normal(size=(90, 257)).astype(np.float32), random.uniform(0.01, 0.2, 90).cumsum()
-    in_pieces = Articulation()
-    for part in np.split(np.arange(90), [1, 1, 2, 10, 50]):
-        in_pieces = in_pieces.extended(found[part], times[part])
-    whole = Articulation().extended(found, times)
-    np.testing.assert_allclose(np.concatenate(in_pieces.measures), whole.measures[0], atol=1e-4)
+    found, times = torch.tensor(random.normal(size=(90, 257))).float(), random.uniform(0.01, 0.2, 90).cumsum()
+    clips = [Articulation()] * 2
+    for other, own in zip(*(np.split(np.arange(90), at) for at in ([0, 7, 7, 8, 80], [1, 1, 2, 10, 50])), strict=True):
+        clips = extended(clips, torch.cat([9 * found[other], found[own]]), [times[other], times[own]])
+    ((whole,),) = (own.measures for own in extended([Articulation()], found, [times]))
+    np.testing.assert_allclose(np.concatenate(clips[1].measures), whole, atol=1e-4)
+    lags = [found[(times > now - 0.275) & (times <= now), :-1].sum(0) for now in times]
+    np.testing.assert_allclose(whole[:, 1], torch.stack(lags).square().mean(1), atol=1e-4)
 
 
 @pytest.mark.parametrize("frame_rate", [15, 25])
