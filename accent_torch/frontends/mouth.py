@@ -73,7 +73,7 @@ class MouthFeatures(FrontEnd):
         trim_silence: Leave out the leading and trailing silence of the audio track, where there is one.
         outputs: What to store besides what the head needs. All of it comes from one pass over the video.
         mesh_interval: The face mesh runs on one frame in this many: 1, 2, 4 or 8. In between, the points follow the
-            head, and the lips' shape is interpolated.
+            head and the jaw, and the rest of the lips' shape is interpolated.
     """
 
     half_types = (torch.float16, torch.bfloat16)

@@ -128,7 +128,7 @@ class FaceTracker(nn.Module):
             chosen = upload(others, device)
             found = torch.column_stack(head_motion(crops[len(keys) :][chosen], searched[chosen], steps=6)).cpu()
             faces[others, 0] = moved_boxes(boxes[others], found[:, :4] / found.new_tensor([MARGIN, MARGIN, 1, 1]))
-            lost = others[~(found[:, 4] >= _LEAST_FIT_TO_SEARCH)]
+            lost = others[~(found[:, -1] >= _LEAST_FIT_TO_SEARCH)]
             faces[lost] = self._faces(frames, index[lost])
         ends = keys.starts + keys.lengths - 1
         return faces, track._replace(searched_box=boxes[ends], searched_crop=searched[upload(ends, device)])
@@ -178,7 +178,7 @@ def _follow_the_head(
     """Write the points of the frames between meshes, and tell for which frames that worked.
 
     The points, boxes and crops of the meshes on either side are interpolated. What the frame's own crop then differs by
-    is the part of the head's motion that was not steady.
+    is the part of the head's and the jaw's motion that was not steady.
     """
     device, frames = luma.device, meshed.positions()
     between, ends = frames[~meshed.values], meshed.starts + meshed.lengths - 1
@@ -195,7 +195,7 @@ def _follow_the_head(
         share = upload(share[..., None], device)
         motion, fit = head_motion(crops[now], torch.cat([track.last_crop, crops])[before].lerp_(crops[after], share))
         steady = torch.cat([track.last_points, points])[before].lerp_(points[after], share)
-        worked = (fit >= _LEAST_FIT_TO_MESHES) & (motion.norm(dim=1) <= _FARTHEST_MOTION)
+        worked = (fit >= _LEAST_FIT_TO_MESHES) & (motion[:, :4].norm(dim=1) <= _FARTHEST_MOTION)
         moved = moved_points(steady, upload(_tight(guesses[between]), device), motion)
         points.index_copy_(0, now, moved.where(worked[:, None, None], torch.nan))
         followed[between] = worked.cpu()

@@ -1,4 +1,4 @@
-"""How a head has moved between two small crops of it, by Lucas and Kanade's method with a similarity for the motion."""
+"""How a head and its jaw have moved between two small crops of it, by Lucas and Kanade's method."""
 
 from functools import lru_cache
 
@@ -12,21 +12,23 @@ from accent_torch.transfer import upload
 
 CROP_SIZE = 32
 _BLUR = 0.8  # in the crop's pixels
+_FARTHEST_DROP, _LIP_HEIGHT = 0.1, 0.03  # in half sides
 
 
 @lru_cache(maxsize=16)
 @torch.inference_mode(False)
 def _constants(device: torch.device) -> tuple[Tensor, ...]:
-    """The rows that blur and those that differentiate, the pixels' weights, and the flow of each kind of motion."""
+    """The rows that blur and those that differentiate, the head's weights, each motion's flow, the jaw's weights."""
     places = (torch.arange(CROP_SIZE, device="cpu") + 0.5) * 2 / CROP_SIZE - 1
     blur = (-(((places[:, None] - places) * CROP_SIZE / 2 / _BLUR) ** 2) / 2).softmax(1)
     slope = torch.gradient(torch.eye(CROP_SIZE, device="cpu"), spacing=2 / CROP_SIZE, dim=0)[0]
     y, x = (axis.flatten() for axis in torch.meshgrid(places, places, indexing="ij"))
     # The eyes, the nose and the cheeks count. Speech moves what is below them, and the corners are background.
     weights = (1 - (x / 0.75) ** 2 - ((y + 0.2) / 0.55) ** 2).clamp(min=0)
+    jaw = (1 - (x / 0.45) ** 2 - ((y - 0.7) / 0.3) ** 2).clamp(min=0)
     one, zero = torch.ones_like(x), torch.zeros_like(x)
     flows = torch.stack([one, zero, zero, one, x, y, -y, x]).view(4, 2, -1)
-    return tuple(upload(part, device) for part in (blur, slope, weights / weights.sum(), flows))
+    return tuple(upload(part, device) for part in (blur, slope, weights / weights.sum(), flows, jaw / jaw.sum()))
 
 
 def head_crops(
@@ -49,15 +51,15 @@ def _standardised(crops: Tensor, weights: Tensor) -> Float[Tensor, "crop pixel"]
 
 def head_motion(
     crops: Float[Tensor, "crop 32 32"], templates: Float[Tensor, "crop 32 32"], steps: int = 3
-) -> tuple[Float[Tensor, "crop 4"], Float[Tensor, " crop"]]:
+) -> tuple[Float[Tensor, "crop 5"], Float[Tensor, " crop"]]:
     """Where each template lies in its crop, and their correlation there, which is 0 if either is blank.
 
     With places as complex numbers from the centre, in half sides, the template's z is the crop's z + a + b * z. The
-    motion is the real and the imaginary part of a, and then of b.
+    motion is the real and the imaginary part of a, then of b, and last how much further the jaw has dropped.
     """
     from kornia.geometry.transform import remap  # slow to import, and the sound recipes never need it
 
-    _, slope, weights, flows = _constants(crops.device)
+    _, slope, weights, flows, jaw = _constants(crops.device)
     wanted = _standardised(templates, weights)
     picture = wanted.view_as(templates)
     across, down = ((picture @ slope.T).flatten(1)[:, None], (slope @ picture).flatten(1)[:, None])
@@ -70,7 +72,9 @@ def head_motion(
         motion += (inverse @ (weighted @ (wanted - _standardised(moved, weights))[..., None]))[..., 0]
         x, y = torch.addmm(flows[2].flatten(), motion, flows.flatten(1)).view(-1, 2, *crops.shape[1:]).unbind(1)
         moved = remap(crops[:, None], x, y, padding_mode="border", align_corners=False, normalized_coordinates=True)
-    return motion, (wanted * _standardised(moved, weights)) @ weights
+    found, down = _standardised(moved, weights), down[:, 0]
+    drop = ((wanted - found) * down) @ jaw / (down.square() @ jaw).add_(1e-3)
+    return torch.column_stack([motion, drop.clamp_(-_FARTHEST_DROP, _FARTHEST_DROP)]), (wanted * found) @ weights
 
 
 def moved_boxes(boxes: Float[Tensor, "crop 4"], motion: Float[Tensor, "crop 4"]) -> Float[Tensor, "crop 4"]:
@@ -81,10 +85,12 @@ def moved_boxes(boxes: Float[Tensor, "crop 4"], motion: Float[Tensor, "crop 4"])
 
 
 def moved_points(
-    points: Float[Tensor, "crop point 3"], boxes: Float[Tensor, "crop 4"], motion: Float[Tensor, "crop 4"]
-) -> Float[Tensor, "crop point 3"]:
-    """The picture's points, after the `head_motion` that was found in the crops of these boxes."""
-    a, b = torch.view_as_complex(motion.view(-1, 2, 1, 2)).unbind(1)
-    z = torch.view_as_complex(points[..., :2] - boxes[:, None, :2])
-    shift = torch.view_as_real(torch.addcmul(a * torch.polar(boxes[:, 2:3] / 2, boxes[:, 3:]), b, z))
+    points: Float[Tensor, "crop 468 3"], boxes: Float[Tensor, "crop 4"], motion: Float[Tensor, "crop 5"]
+) -> Float[Tensor, "crop 468 3"]:
+    """The face mesh, after the `head_motion` that was found in these boxes. What is below the lips' gap is the jaw."""
+    a, b = torch.view_as_complex(motion[:, :4].contiguous().view(-1, 2, 1, 2)).unbind(1)
+    half_side = torch.polar(boxes[:, 2:3] / 2, boxes[:, 3:])
+    z = torch.view_as_complex(points[..., :2] - boxes[:, None, :2]) / half_side
+    drop = motion[:, 4:] * ((z.imag - z.imag[:, 13:15].mean(1, keepdim=True)) / _LIP_HEIGHT).sigmoid_()
+    shift = torch.view_as_real(torch.addcmul(a + 1j * drop, b, z) * half_side)
     return points + torch.cat([shift, points[..., 2:] * motion[:, None, 2:3]], 2)

@@ -68,18 +68,11 @@ def run(options: Namespace) -> list[dict[str, Any]]:
 
     frames, decoded = running(), STAGES["frames-to-descriptors"](Setting(lambda: rows, options.device, True))
     peers, amount = {"MediaPipe + OpenCV + SciPy": peer}, (frames, "frames/s")
-    # The peer's ROI moves with the lips in every frame, and the recipe's only from mesh to mesh, so they agree less.
-    sparse, dense = (("1 - correlation", mismatch, limit) for limit in (0.35, 0.2))
+    agreement = "1 - correlation", mismatch, 0.2
     every_frame = partial(ours, "--model.frontend.mesh_interval=1")
     return [
-        race("video files to descriptors", {OURS: ours} | peers, sparse, options, amount),
+        race("video files to descriptors", {OURS: ours} | peers, agreement, options, amount),
         race("the same, once running", {OURS: running}, None, options, amount),
         race("decoded frames to descriptors", {OURS: decoded.run}, None, options, (decoded.amount, "frames/s")),
-        race(
-            "video files to descriptors, with a mesh for every frame",
-            {OURS: every_frame} | peers,
-            dense,
-            options,
-            amount,
-        ),
+        race("video files, with every frame's mesh", {OURS: every_frame} | peers, agreement, options, amount),
     ]

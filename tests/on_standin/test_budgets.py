@@ -86,7 +86,7 @@ def test_evaluating_fine_tuning_and_explaining_run(corpus, tmp_path):
     assert run("explain", ckpt_path=tmp_path / "model.ckpt", id="speaker00-0", **data) == 0
 
 
-@pytest.mark.parametrize(("mesh_interval", "launches", "syncs"), [(1, 1000, 10), (8, 1650, 15)])
+@pytest.mark.parametrize(("mesh_interval", "launches", "syncs"), [(1, 1000, 10), (8, 1700, 15)])
 def test_the_tracker(real_data, mesh_interval, launches, syncs):
     rows = [row._replace(start=1.0, end=2.0) for row in read_manifest(real_data / "grid/last-word.csv")[::40]]
     frontend = partial(MouthFeatures, 25, mesh_interval=mesh_interval)
