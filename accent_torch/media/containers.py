@@ -4,7 +4,7 @@ import errno
 import io
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,11 +114,16 @@ class Clock:
 
 
 def timed_frames(
-    container: InputContainer, stream: Any, start: float = 0.0, clock: Clock | None = None
+    container: InputContainer,
+    stream: Any,
+    start: float = 0.0,
+    clock: Clock | None = None,
+    is_spare: Callable[[float], bool] | None = None,
 ) -> Iterator[tuple[float, Any]]:
     """Decode from `start` or earlier. Each frame comes with its time in seconds from the start of the file.
 
     A container can be read again from beyond `SEEK_BEYOND_SECONDS`, given the `clock` of its first reading.
+    A picture is left out if `is_spare` says so of its time and no other picture refers to it.
     """
     is_audio = stream.type == "audio"
     if stream.codec_context is None:
@@ -139,6 +144,9 @@ def timed_frames(
         try:
             if (packet := next(packets, None)) is None:
                 break
+            if is_spare and (origin := clock.origin) is not None:
+                spare = not first and packet.pts is not None and is_spare(float(packet.pts * stream.time_base) - origin)
+                stream.codec_context.skip_frame = "NONREF" if spare else "DEFAULT"
             frames = packet.decode()
         except av.FFmpegError as error:
             if first and not isinstance(error, av.InvalidDataError):
