@@ -142,7 +142,7 @@ def assert_same(actual, expected, tolerance=1e-3):
             np.testing.assert_array_equal(actual[name], expected[name], err_msg=name)
 
 
-def write_encoder(folder, family="whisper"):
+def write_encoder(folder, family="whisper", width=16):
     """A three-layer model with random weights, saved as one from the hub would be."""
     import transformers
 
@@ -154,7 +154,7 @@ def write_encoder(folder, family="whisper"):
             "encoder_ffn_dim": 32,
             "decoder_ffn_dim": 8,
         }
-        config = transformers.WhisperConfig(d_model=16, encoder_layers=3, decoder_layers=1, init_std=0.2, **sizes)
+        config = transformers.WhisperConfig(d_model=width, encoder_layers=3, decoder_layers=1, init_std=0.2, **sizes)
         model = transformers.WhisperForConditionalGeneration(config)
     else:
         sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "conv_dim": [8] * 7}

@@ -85,9 +85,12 @@ class Transcriber(FrontEnd):
         return ["text"]
 
     def reader(self) -> ExcerptReader:
-        """Whisper keeps every decoder layer's keys and values of its 1,500 frames. A CTC model runs in chunks."""
+        """Whisper keeps every decoder layer's keys and values of its 1,500 frames. A CTC model runs in chunks.
+
+        Those are both the batch and the work on it, so they may fill both halves of the budget.
+        """
         kept = 3000 * self._config.get("decoder_layers", 0) * self._config.get("d_model", 0) * self.dtype.itemsize
-        return ExcerptReader((4 << 20) + kept * 7 // 6)
+        return ExcerptReader((4 << 20) + kept * 7 // 12)
 
     @cached_property
     def _config(self) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from accent_torch.data.manifest import Row
 from accent_torch.estimators.configurable import Configurable
 from accent_torch.media.batches import MediaBatch
 from accent_torch.media.decoder import Reader
+from accent_torch.ops.int8 import has_int8_products
 from accent_torch.ops.precision import native_dtype
 from accent_torch.ragged import Batch
 from accent_torch.store.digests import Digests
@@ -30,7 +31,15 @@ class FrontEnd(Configurable, ABC):
         """What its networks run in."""
         if self.precision and self.half_types:
             return self.precision
-        return torch.float32 if self.exact_by_default else native_dtype(self.device, self.half_types)
+        if self.exact_by_default:
+            return torch.float32
+        native = native_dtype(self.device, self.half_types)
+        return torch.int8 if native == torch.float32 and has_int8_products(self.device) and self.takes_int8 else native
+
+    @property
+    def takes_int8(self) -> bool:
+        """Whether its networks can have 8-bit products, which a CPU with no half precision then uses."""
+        return False
 
     def fingerprint(self) -> dict[str, Any]:
         """Everything about this front end that its features depend on."""

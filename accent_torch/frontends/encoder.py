@@ -22,6 +22,7 @@ from accent_torch.frontends.sound import SoundFrontEnd
 from accent_torch.media.batches import MediaBatch
 from accent_torch.media.waveforms import Window, WindowReader
 from accent_torch.networks.pretrained import HOP, RATE, ModelFiles, Network, build_network, layer_count, up_to, width
+from accent_torch.networks.whisper import fits_int8
 from accent_torch.ops.memory import budget
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import span_means
@@ -90,6 +91,10 @@ class SpeechEncoder(SoundFrontEnd):
     def _settings(self) -> dict[str, Any]:
         return json.loads(_bytes(self.kept_settings)) if len(self.kept_settings) else self._files.settings
 
+    @property
+    def takes_int8(self) -> bool:
+        return fits_int8(self._settings["config"])
+
     def fingerprint(self) -> dict[str, Any]:
         settings = super().fingerprint() | {"model": self._settings["digest"]}
         return {
@@ -148,8 +153,12 @@ class SpeechEncoder(SoundFrontEnd):
         return str(self._settings["config"]["model_type"])
 
     def network(self, depth: int, dtype: torch.dtype | None = None) -> Network:
-        """The latest two stay built, for this front end and for its changed copies."""
-        if (kind := (depth, self.device, dtype or self.dtype)) not in self._built:
+        """By default one that can be trained and exported, so not in int8.
+
+        The latest two stay built, for this front end and for its changed copies.
+        """
+        dtype = dtype or (self.dtype if self.dtype.is_floating_point else torch.float32)
+        if (kind := (depth, self.device, dtype)) not in self._built:
             for earlier in list(self._built)[:-1]:
                 del self._built[earlier]
             self._built[kind] = build_network(self._settings, self._tensors(), *kind)
@@ -186,7 +195,7 @@ class SpeechEncoder(SoundFrontEnd):
     def _encode(self, signals: Ragged, spans: Sequence[dict[str, _Spans]], layers: dict[str, int]) -> dict[str, Tensor]:
         """The means of all windows in order, on the host."""
         sizes = [-(-size // GRAIN) * GRAIN for size in signals.sizes]
-        network = self.network(max(layers.values(), default=1))
+        network = self.network(max(layers.values(), default=1), self.dtype)
 
         def inputs(alike: list[int]) -> Tensor:
             heard = band_limited(signals.rows(upload(alike, self.device), sizes[alike[0]]), self.high_hz)

@@ -1,6 +1,7 @@
 """Whisper, run straight from its published files. Importing transformers' takes far longer than a short recording."""
 
 import json
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
@@ -14,12 +15,14 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torchaudio.functional import melscale_fbanks
 
+from accent_torch.ops.int8 import BLOCK, Int8Linear, Int8Rows
 from accent_torch.ops.products import attention, linear
 from accent_torch.transfer import upload
 
 STEP = 160  # samples
 _ENGLISH_TOKENS = 51_864
 _WINDOW_SAMPLES = 30 * 16_000
+_LINEAR = re.compile(r"(encoder\..*(_proj|fc\d))\.weight")
 Memory = dict[str, list[Float[Tensor, "item head step dim"]]]  # the keys and values that each attention layer has seen
 
 
@@ -27,19 +30,31 @@ def optional_settings(file: Path) -> dict[str, Any]:
     return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
 
+def fits_int8(config: Mapping[str, Any]) -> bool:
+    """Whether it is a Whisper whose layers can run in int8, as all the published ones can."""
+    return config["model_type"] == "whisper" and not (config["d_model"] % BLOCK or config["encoder_ffn_dim"] % BLOCK)
+
+
 class WhisperEncoder:
-    """Products and attention run in `dtype`. The spectra, the sums between layers and their norms stay in float32."""
+    """Products and attention run in `dtype`. The spectra, the sums between layers and their norms stay in float32.
+
+    In int8, only the linear layers do. They are then not among the `weights`, and cannot be trained or exported.
+    """
 
     masks_padding = True
 
     def __init__(
         self, config: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
     ) -> None:
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+        self._int8: dict[str, Int8Linear] = {}
+        if dtype == torch.int8:
+            for name in [match[1] for match in map(_LINEAR.fullmatch, tensors) if match]:
+                self._int8[name] = Int8Linear(tensors.pop(f"{name}.weight"), tensors.pop(f"{name}.bias", None))
+            dtype = torch.float32
         self.config, self.dtype = config, dtype
         self.weights = {
-            name.removeprefix("model."): tensor.to(device, non_blocking=True).to(
-                torch.float32 if "norm" in name else dtype
-            )
+            name: tensor.to(device, non_blocking=True).to(torch.float32 if "norm" in name else dtype)
             for name, tensor in tensors.items()
         }
         with torch.device("cpu"):
@@ -85,30 +100,35 @@ class WhisperEncoder:
     def _norm(self, name: str, states: Tensor) -> Tensor:
         return F.layer_norm(states, states.shape[-1:], *self._pair(name)).to(self.dtype)
 
-    def _heads(self, name: str, states: Tensor) -> Float[Tensor, "item head step dim"]:
-        count = self.config[f"{name.partition('.')[0]}_attention_heads"]
-        return linear(states, *self._pair(name)).unflatten(2, (count, -1)).transpose(1, 2)
+    def _linear(self, states: Tensor, *names: str) -> list[Tensor]:
+        """Several layers of the same states, which are then rounded only once."""
+        if names[0] in self._int8:
+            rows = Int8Rows.of(states)
+            return [self._int8[name](rows) for name in names]
+        return [linear(states, *self._pair(name)) for name in names]
 
-    def _keys_and_values(self, name: str, states: Tensor) -> list[Tensor]:
-        return [self._heads(f"{name}.{part}_proj", states) for part in "kv"]
+    def _heads(self, name: str, states: Tensor, parts: str) -> list[Float[Tensor, "item head step dim"]]:
+        """Some of the queries, keys and values, by their initials."""
+        count = self.config[f"{name.partition('.')[0]}_attention_heads"]
+        found = self._linear(states, *(f"{name}.{part}_proj" for part in parts))
+        return [part.unflatten(2, (count, -1)).transpose(1, 2) for part in found]
 
     def _attend(
         self, name: str, states: Tensor, memory: Memory | None, mask: Tensor | None = None, causal: bool = False
     ) -> Tensor:
         normed = self._norm(f"{name}_layer_norm", states)
         seen = memory.get(name, []) if memory else []
-        if name.endswith("self_attn"):
-            latest = self._keys_and_values(name, normed)
+        queries, *latest = self._heads(name, normed, "qkv" if name.endswith("self_attn") else "q")
+        if latest:
             seen = [torch.cat(pair, 2) for pair in zip(seen, latest, strict=True)] if seen else latest
             if memory is not None:
                 memory[name] = seen
-        queries = self._heads(f"{name}.q_proj", normed)
         mixed = attention(queries, seen[0], seen[1], mask, causal)
-        return states + linear(mixed.transpose(1, 2).flatten(2), *self._pair(f"{name}.out_proj"))
+        return states + self._linear(mixed.transpose(1, 2).flatten(2), f"{name}.out_proj")[0]
 
     def _feed_forward(self, name: str, states: Tensor) -> Tensor:
-        hidden = linear(self._norm(f"{name}.final_layer_norm", states), *self._pair(f"{name}.fc1"))
-        return states + linear(F.gelu(hidden), *self._pair(f"{name}.fc2"))
+        (hidden,) = self._linear(self._norm(f"{name}.final_layer_norm", states), f"{name}.fc1")
+        return states + self._linear(F.gelu(hidden), f"{name}.fc2")[0]
 
 
 class Whisper(WhisperEncoder):
@@ -156,7 +176,7 @@ class Whisper(WhisperEncoder):
     def listen(self, encoded: Float[Tensor, "item frame dim"]) -> Memory:
         """The memory with which decoding starts."""
         names = (f"decoder.layers.{layer}.encoder_attn" for layer in range(self.config["decoder_layers"]))
-        return {name: [part.contiguous() for part in self._keys_and_values(name, encoded)] for name in names}
+        return {name: [part.contiguous() for part in self._heads(name, encoded, "kv")] for name in names}
 
     def decode(self, tokens: Int[Tensor, "item step"], memory: Memory) -> Float[Tensor, "item step token"]:
         """Logits after the whole prompt, or later after one more token. Adds to `memory`."""
@@ -170,7 +190,7 @@ class Whisper(WhisperEncoder):
             states = self._attend(f"decoder.layers.{layer}.encoder_attn", states, memory)
             states = self._feed_forward(f"decoder.layers.{layer}", states)
         output = self.weights.get("proj_out.weight", self.embeddings)
-        return F.linear(self._norm("decoder.layer_norm", states), output).float()
+        return linear(self._norm("decoder.layer_norm", states), output).float()
 
     def text(self, tokens: Sequence[int]) -> str:
         from tokenizers.decoders import ByteLevel

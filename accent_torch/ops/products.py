@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+_FEW_ROWS = 8
+
 
 def pointwise(
     pictures: Float[Tensor, "item dim height width"], kernels: Float[Tensor, "out dim 1 1"], bias: Tensor | None
@@ -16,8 +18,14 @@ def pointwise(
 def linear(
     rows: Float[Tensor, "... dim"], weight: Float[Tensor, "out dim"], bias: Float[Tensor, " out"] | None = None
 ) -> Float[Tensor, "... out"]:
-    """As `F.linear`. On a CPU, a convolution goes to oneDNN, which is up to twice as fast as MKL."""
-    if torch.compiler.is_compiling() or not rows.is_cpu or rows.dtype != torch.float32 or rows.numel() < 1 << 15:
+    """As `F.linear`, which on a CPU goes to MKL, and can then take twice as long in float32 as it needs."""
+    if torch.compiler.is_compiling() or not rows.is_cpu or rows.dtype != torch.float32:
+        return F.linear(rows, weight, bias)
+    if 1 < rows.shape[:-1].numel() <= _FEW_ROWS:  # as in decoding; this way round, the weights are not copied first
+        found = (weight @ rows.flatten(0, -2).T).T.contiguous().unflatten(0, rows.shape[:-1])
+        return found if bias is None else found + bias
+    # A convolution goes to oneDNN, which uses AVX-512 on any CPU that has it, but is the slower without.
+    if rows.numel() < 1 << 15 or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return F.linear(rows, weight, bias)
     picture = rows.reshape(1, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
     return pointwise(picture, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*rows.shape[:-1], -1)

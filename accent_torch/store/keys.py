@@ -1,4 +1,4 @@
-"""An entry's key: CONTENT.SOURCE, with a suffix for a half precision. Keys from before version 0.3 are CONTENT alone.
+"""An entry's key: CONTENT.SOURCE, with a suffix for a lower precision. Keys from before version 0.3 are CONTENT alone.
 
 The source is the signal that the row names. The content is that and all else that the front end read for it.
 """
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from accent_torch.store.shards import digest_of
 
-PRECISION_SUFFIXES = {"torch.float32": "", "torch.bfloat16": "-bf16", "torch.float16": "-f16"}
+PRECISION_SUFFIXES = {"torch.float32": "", "torch.bfloat16": "-bf16", "torch.float16": "-f16", "torch.int8": "-int8"}
 
 
 def entry_key(file_digest: str, row_signal: Sequence[object], inputs: object) -> str:

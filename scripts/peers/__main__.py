@@ -13,7 +13,18 @@ from pathlib import Path
 
 from accent_torch.cli import process
 
-ROWS = ("video", "descriptors", "vocabulary", "svm", "audio", "selection", "encoder", "training", "predict")
+ROWS = (
+    "video",
+    "descriptors",
+    "vocabulary",
+    "svm",
+    "audio",
+    "selection",
+    "encoder",
+    "transcribing",
+    "training",
+    "predict",
+)
 PEERS = ("scipy", "PyWavelets", "scikit-image", "scikit-learn", "faiss-cpu", "librosa", "praat-parselmouth")
 
 
@@ -25,10 +36,17 @@ def main() -> int:
     add("--mediapipe", help="a Python that has mediapipe==0.10.21")
     add("--frame_rate", type=float, default=15.0, help="of the video row (default: %(default)s)")
     add("--speech", type=Path, help="a manifest of whole recordings with TextGrids")
+    add("--transcribed", type=Path, nargs="+", help="manifests of whole recordings with transcripts")
     add("--encoder", default="openai/whisper-small", help="a Whisper model (default: %(default)s)")
     add("--points", type=int, default=1_000_000, help="of the vocabulary row (default: %(default)s)")
     add("--clips", type=int, nargs="+", default=[200, 10_000], help="of the svm row (default: %(default)s)")
     add("--predict", nargs=2, action="append", default=[], metavar=("MODEL", "MEDIA"), help="can be repeated")
+    add(
+        "--earlier",
+        nargs=2,
+        metavar=("CHECKOUT", "MODEL"),
+        help="race predict with that version and a model of its own",
+    )
     add("--repeats", type=int, default=5, help="timed runs of each contestant (default: %(default)s)")
     add("--seconds", type=float, default=400, help="a race starts no further round after this (default: %(default)s)")
     add("--out", type=Path, help="the JSON file to write")
@@ -41,7 +59,10 @@ def main() -> int:
     from accent_torch.benchmark.machine import describe_machine, summarise_machine
 
     options.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    record = {"machine": describe_machine(options.device, *PEERS, "flash-kmeans", "torchkm"), "rows": []}
+    record = {
+        "machine": describe_machine(options.device, *PEERS, "ctranslate2", "faster-whisper", "flash-kmeans", "torchkm"),
+        "rows": [],
+    }
     print(summarise_machine(record["machine"]))
     if options.device.type == "cpu":
         print("GPU column: not measured.")

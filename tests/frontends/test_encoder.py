@@ -13,6 +13,7 @@ from accent_torch.errors import InputError
 from accent_torch.frontends import SpeechEncoder
 from accent_torch.frontends.encoder import band_limited, levelled
 from accent_torch.networks.pretrained import ModelFiles, build_network
+from accent_torch.ops.int8 import has_int8_products
 from accent_torch.ops.precision import full_precision
 
 
@@ -62,6 +63,19 @@ def test_means_cover_the_right_frames_whatever_the_batch(encoder, corpus):
     second, last = (F.layer_norm(layer[0], (16,)) for layer in layers[1:])
     np.testing.assert_allclose(together[3]["segments:2"][2], second[first:stop].mean(0), atol=5e-3)
     np.testing.assert_allclose(together[3]["stretches:100%"][0], last.mean(0), atol=5e-3)
+
+
+@pytest.mark.skipif(not has_int8_products(torch.device("cpu")), reason="it takes an x86 CPU")
+def test_a_cpu_without_bfloat16_extracts_in_int8_and_trains_in_float32(tmp_path, corpus, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    write_encoder(tmp_path, width=32)
+    frontend, rows = SpeechEncoder(str(tmp_path)), read_manifest(corpus)[:1]
+    assert frontend.dtype == torch.int8
+    assert frontend.network(3).weights["encoder.layers.2.fc1.weight"].dtype == torch.float32
+    found, exact = (features(frontend, rows, ["frames:3"], dtype)[0]["frames:3"] for dtype in (None, torch.float32))
+    assert 0.002 < np.abs(found - exact).mean() < 0.05
+    frontend.precision, frontend.exact_by_default = None, True
+    assert frontend.dtype == torch.float32
 
 
 def test_windows_keep_every_segment_and_ignore_level_and_high_frequencies(encoder, corpus, tmp_path):
