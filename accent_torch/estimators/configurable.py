@@ -3,15 +3,13 @@
 import inspect
 import re
 from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from accent_torch.errors import InputError
 from accent_torch.estimators.fitted import Fitted
-
-Kind = TypeVar("Kind")
 
 
 class Configurable(Fitted):
@@ -97,7 +95,7 @@ def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("accent_torch.")
 
 
-def _named(base: type[Kind], name: str) -> type[Kind] | None:
+def _named[Kind](base: type[Kind], name: str) -> type[Kind] | None:
     """Ours if there is one, and else the latest, since a notebook's cell defines its classes anew on each run."""
     classes = [base]
     for known in classes:

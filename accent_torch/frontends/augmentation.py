@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import batched, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -146,7 +146,7 @@ def apply_draws(signals: Ragged, draws: Sequence[Draw], rate: int) -> Changed:
     order, device = sorted(range(len(draws)), key=lambda index: draws[index].length), signals.device
     parts: dict[int, Tensor] = {}
     count = 4 if device.type == "cpu" else 64  # of similar length, so that little is padding
-    for group in (order[first : first + count] for first in range(0, len(order), count)):
+    for group in batched(order, count):
         own = [draws[index] for index in group]
         waveforms = signals.rows(upload(group, device), max(signals.sizes[index] for index in group))
         changed = zip(_change(waveforms, own, rate), own, strict=True)

@@ -5,7 +5,7 @@ import random
 import wave
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from accent_torch.media.cues import samples_of, span_seconds
 
 MIN_SECONDS = 0.5
 _LEVEL = 0.05  # root mean square, of full scale
-T = TypeVar("T")
 
 
 class Cut(NamedTuple):
@@ -36,7 +35,7 @@ def as_wav(samples: Samples, rate: int) -> bytes:
     return content.getvalue()
 
 
-def _in_turn(sources: Iterable[Iterator[T]]) -> Iterator[T]:
+def _in_turn[T](sources: Iterable[Iterator[T]]) -> Iterator[T]:
     waiting = deque(sources)
     while waiting:
         if (item := next(source := waiting.popleft(), None)) is not None:

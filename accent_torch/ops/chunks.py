@@ -4,20 +4,18 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextvars import ContextVar
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from accent_torch.ops.memory import budget
 
-Result = TypeVar("Result")
 # A thread for each core, if the program has lent some. Each takes whole chunks, where torch would split every small
 # operation and have the cores wait for each other, for a whole time slice whenever a decoder holds one of them.
 core_threads: ContextVar[Executor | None] = ContextVar("core_threads", default=None)
 
 
-def in_chunks(
+def in_chunks[Result](
     work: Callable[..., Result], *tensors: Tensor, size: int, row_bytes: int, device: torch.device | None = None
 ) -> list[Result]:
     """`work` on successive rows of the tensors, each of which takes `row_bytes` on the `device` (by default, theirs).

@@ -4,12 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import wraps
-from typing import ParamSpec, TypeVar
 
 import torch
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 _MOST_HALVINGS = 8
 _megabytes: ContextVar[int | None] = ContextVar("megabytes", default=None)
 _halvings = ContextVar("halvings", default=0)
@@ -21,7 +18,7 @@ def budget(device: torch.device) -> int:
 
 
 @contextmanager
-def set_to(variable: ContextVar[Result], value: Result) -> Iterator[None]:
+def set_to[Result](variable: ContextVar[Result], value: Result) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield
@@ -33,7 +30,7 @@ def limited_to(megabytes: int | None) -> AbstractContextManager[None]:
     return set_to(_megabytes, megabytes or _megabytes.get())
 
 
-def within_memory(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def within_memory[**Arguments, Result](work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Have `work` start again with half the budget whenever the GPU runs out of memory."""
 
     @wraps(work)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +73,7 @@ class Crops:
         workers = usable_cores() if self.resources.num_workers is None else max(1, self.resources.num_workers)
         decoders = [Decoder(ExcerptReader(0), self.resources.timeout) for _ in range(workers)]
         with interleaved(range(len(crops)), lambda at, own: self._read(crops[at], own), decoders, _AHEAD_BYTES) as read:
-            while pairs := list(islice(read, size)):
+            for pairs in batched(read, size):
                 yield [decoded for _, decoded in pairs]
 
     def _read(self, crop: Crop, decoder: Decoder) -> Iterator[Decoded]:
