@@ -62,7 +62,7 @@ class Cutter:
                     return
                 yield cuts
 
-    def _shuffled(self, items: Iterable[T]) -> list[T]:
+    def _shuffled[T](self, items: Iterable[T]) -> list[T]:
         return self.random.sample(listed := list(items), len(listed))
 
     def _of_class(self, rows: Sequence[Row]) -> Iterator[Cut]:
@@ -101,7 +101,7 @@ class Cutter:
         samples = samples_of(row, self.rate, start, start + seconds)
         power = samples[: len(samples) // hop * hop].reshape(-1, hop).var(1)
         # Speech rises and falls, and a long pause does not.
-        if len(power) < 90 * MIN_SECONDS or power.max() < max(SILENCE**2, 4 * np.percentile(power, 10)):
+        if len(power) < 90 * MIN_SECONDS or power.max() < max(SILENCE**2, 4 * float(np.percentile(power, 10))):
             return None
         reach = min(25, len(power) // 10)
         first, stop = int(power[:reach].argmin()), len(power) - int(power[::-1][:reach].argmin())

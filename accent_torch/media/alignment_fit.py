@@ -36,7 +36,7 @@ def fits(intervals: Sequence[Interval], start: float, heights: NDArray[np.float3
     first, stop = np.rint(times[known] * BLOCKS_PER_SECOND).astype(int).T[:, None] + _LAGS[:, None]
     first = first.clip(0, len(heights) - 1)
     stop = stop.clip(first + 1, len(heights))
-    totals = np.concatenate([[0], 20 * np.log10(heights + max(heights.max() / 1000, 1e-9)).cumsum(dtype=float)])
+    totals = np.concatenate([[0], 20 * np.log10(heights + max(float(heights.max()) / 1000, 1e-9)).cumsum(dtype=float)])
     loudness = (totals[stop] - totals[first]) / (stop - first)
     if (spread := loudness.std(1)).min() < _LEAST_SPREAD_DECIBELS:
         return False

@@ -51,7 +51,8 @@ class OpenFile:
 @contextmanager
 def keeping_open() -> Iterator[None]:
     """Meanwhile, `open_sound` in this thread leaves its file open for the next call."""
-    token = _kept.set(kept := [])
+    kept: list[OpenFile] = []
+    token = _kept.set(kept)
     try:
         yield
     finally:

@@ -73,6 +73,6 @@ class Int8Linear:
         self._bias = None if bias is None else bias.float()
 
     def __call__(self, rows: Int8Rows) -> Float[Tensor, "... out"]:
-        as_float32 = 1.0, 0, torch.float32, "none", [], ""
+        as_float32: tuple[object, ...] = 1.0, 0, torch.float32, "none", [], ""
         found: Tensor = torch.ops.onednn.qlinear_pointwise(rows.levels, 1.0, _ZERO, *self._weight, None, *as_float32)
         return found.mul_(rows.steps) if self._bias is None else found.mul_(rows.steps).add_(self._bias)

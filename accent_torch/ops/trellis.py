@@ -165,13 +165,10 @@ def viterbi(graphs: Graphs, emissions: Ragged) -> tuple[Ragged, Float[Tensor, " 
 
     Each state's predecessor is worked out for a block of frames at once, and kept in two bytes where that is enough.
     """
-    final, ends, choose = (
-        torch.empty_like(graphs.end),
-        _last_frames(emissions),
-        replayed(partial(_predecessors, graphs)),
-    )
+    final, ends = torch.empty_like(graphs.end), _last_frames(emissions)
+    choose, steps = replayed(partial(_predecessors, graphs)), replayed(trace_back)
     sweep = _sweep(graphs, emissions, torch.maximum, torch.amax, final)
-    blocks, steps = [(times, *choose(block)) for times, _, block in sweep], replayed(trace_back)
+    blocks = [(times, choose(block)[0]) for times, _, block in sweep]
     score, last = final.max(1, keepdim=True)
     path = last.repeat(len(ends) + 1, 1, 1)
     for times, before in reversed(blocks):

@@ -28,7 +28,7 @@ class Deferred(Ragged):
         return rows
 
     @cached_property
-    def values(self) -> Tensor:  # type: ignore[override]
+    def values(self) -> Tensor:
         values = vars(self)["_read"]()
         del vars(self)["_read"]
         return values
