@@ -156,14 +156,12 @@ def _encoder_work(folder: Path, small: bool, device):
         config = transformers.WhisperConfig(d_model=768, **sizes)
         transformers.WhisperModel(config).save_pretrained(folder / "whisper-small")
     lengths, random = np.linspace(4, 20, 4 if small else 256), np.random.default_rng(0)
-    spans = [np.array([[0, seconds]]) for seconds in lengths]
     noises = [random.standard_normal(int(seconds * 16_000), np.float32) for seconds in lengths]
-    windows = [
-        Window(noise, 0, np.ones(1), span, span, np.ones(1, int)) for noise, span in zip(noises, spans, strict=True)
-    ]
+    windows = [Window(noise, 0, np.zeros((0, 2)), np.zeros(0, int)) for noise in noises]
     batch = MediaBatch([Row("", "")] * len(windows), list(enumerate(windows)), device).upload()
-    encoder = SpeechEncoder(str(folder / ("encoder" if small else "whisper-small"))).to(device)
-    return Work(lambda: encoder(batch, [None] * len(windows), ["segments:100%"]), lengths.sum(), "s of audio")
+    model = str(folder / ("encoder" if small else "whisper-small"))
+    encoder = SpeechEncoder(model, segments=False, pauses=True).to(device)  # noise would all count as a pause
+    return Work(lambda: encoder(batch, [None] * len(windows), ["frames:83%"]), lengths.sum(), "s of audio")
 
 
 def _aligner_work(folder: Path, small: bool, device):

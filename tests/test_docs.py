@@ -75,8 +75,8 @@ def test_the_commands_run_as_written(corpus, encoder, tmp_path, monkeypatch):
     """But for the pretrained encoder, which would be a download."""
     monkeypatch.chdir(tmp_path)
     rows = records(corpus)
-    write_records(tmp_path / "corpus.csv", rows[:12:2] + rows[12:16])
-    write_records(tmp_path / "other.csv", rows[16:20])
+    write_records(tmp_path / "corpus.csv", rows[:20:2])
+    write_records(tmp_path / "other.csv", rows[20:23])
     for name in ("talk.mp3", "talk.mp4", "more-recordings/one.mp4"):
         (path := tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(rows[-1]["path"], path)

@@ -25,7 +25,25 @@ def test_replays_follow_their_input_and_keep_their_results(device):
     steps = replayed(lambda values: calls.append(1) or (values * 2,))
     given = [torch.randn(size).to(device) for size in (3, 3, 3, 3, 5, 3)]
     torch.testing.assert_close([steps(values)[0] for values in given], [values * 2 for values in given])
-    assert len(calls) == (4 if device.type == "cuda" else 6)
+    assert len(calls) == (6 if device.type == "cpu" else 5)  # the second is run twice, and the next two are replayed
+
+
+@pytest.mark.parametrize("fault", ["host state", "sync"])
+def test_a_loop_that_cannot_be_replayed_runs_plainly(device, fault):
+    if device.type == "cpu":
+        pytest.skip("nothing is replayed on a CPU")
+    state = {}
+
+    def scaled(values):
+        state["calls"] += 1
+        return (values * (state["calls"] if fault == "host state" else int(values[0])),)
+
+    steps, found = replayed(scaled), []
+    with pytest.warns(UserWarning, match="without its CUDA graph"):
+        for number in range(1, 5):
+            state["calls"] = number - 1
+            found.append(float(steps(torch.full((1,), float(number)).to(device))[0]))
+    assert found == [1, 4, 9, 16]
 
 
 def test_a_batch_of_many_blocks_equals_its_items_alone_on_the_cpu(device):
@@ -67,7 +85,7 @@ def loop_bodies():
     signs, pair = torch.tensor([1.0, -1.0] * 4 + [1.0]).repeat(2, 1), torch.arange(2)
     curvatures = (2 - 2 * (-torch.cdist(points, points).square()).exp()).clamp(min=1e-12)[None]
     return {
-        "smo": partial(smo.advance, curvatures, 0 * pair, torch.stack([signs, -signs]).relu(), signs, pair),
+        "smo": partial(smo.advance, curvatures, 0 * pair, torch.stack([signs, -signs]).relu(), signs),
         "closest": partial(kmeans.closest, centres, centres.square().sum(1, True) / 2, [(1, 2), (1, 3)], points),
         "centres": partial(kmeans.move_centres, *runs, centres, points[:5], torch.arange(5), sizes > 0),
         "viterbi": partial(trellis.advance, graphs, torch.maximum, torch.amax, start, frames),

@@ -49,13 +49,16 @@ def solve_dual(
     memory = max(2 * distances.nbytes, budget(bounds.device) // 2)
     slots = min(max(1, memory // (points**2 * dtype.itemsize)), len(kinds))
     held, slot_of = bounds.new_empty(slots, points, points, dtype=dtype), torch.zeros_like(tasks)
-    steps_on = replayed(partial(advance, held, slot_of, room, residual))
+    steps_on = replayed(partial(advance, held))
 
     def gaps_after_steps(problems: Tensor) -> Tensor:
         """The last problem fills the spare places, in each of which it takes the same steps."""
         count = steady_count(len(problems), len(tasks), tasks.device)
         filled = torch.cat([problems, problems[-1:].expand(count - len(problems))])
-        return steps_on(filled)[0][: len(problems)]
+        rooms, residuals, gaps = steps_on(slot_of[filled], room.index_select(1, filled), residual[filled])
+        room.index_copy_(1, problems, rooms[:, : len(problems)])
+        residual.index_copy_(0, problems, residuals[: len(problems)])
+        return gaps[: len(problems)]
 
     active, steps, begun = tasks[:0], torch.zeros_like(tasks), 0
     with torch.inference_mode():  # a step is twenty tiny operations, so their overhead counts
@@ -104,25 +107,23 @@ def _argmax(values: Float[Tensor, "problem point"], into: Int[Tensor, "problem 1
 def advance(
     curvatures: Float[Tensor, "kernel point point"],
     kernels: Int[Tensor, " problem"],
-    rooms: Float[Tensor, "2 problem point"],  # how far each coefficient may still rise and fall
-    residuals: Float[Tensor, "problem point"],  # label minus decision value
-    active: Int[Tensor, " active"],
-) -> tuple[Float[Tensor, " active"]]:
-    """Take some steps on the active problems, and return their gaps.
+    room: Float[Tensor, "2 problem point"],  # how far each coefficient may still rise and fall
+    exact: Float[Tensor, "problem point"],  # the residuals: label minus decision value
+) -> tuple[Float[Tensor, "2 problem point"], Float[Tensor, "problem point"], Float[Tensor, " problem"]]:
+    """The room, the residuals and the gaps after some steps. The first two overwrite their arguments.
 
     What a step computes for every point has the curvatures' precision. The coefficients keep their own.
     """
     rows, zero = curvatures.flatten(0, 1), curvatures.new_zeros(())
-    signs = 2 * torch.eye(2, dtype=rooms.dtype, device=rooms.device).flip(0)[:, None] - 1
-    room, exact = rooms.index_select(1, active), residuals.index_select(0, active)
+    signs = 2 * torch.eye(2, dtype=room.dtype, device=room.device).flip(0)[:, None] - 1
     # Only differences count, and rounding harms them least near zero.
     before = (exact - exact.mean(1, keepdim=True)).to(rows.dtype)
     # Allocations and views would take a quarter of a step's time, so all are made here.
-    residual, first_row = before.clone(), kernels[active, None] * curvatures.shape[1]
+    residual, first_row = before.clone(), kernels[:, None] * curvatures.shape[1]
     cannot_rise, cannot_fall = barred = torch.eq(room, zero, out=rows.new_empty(room.shape))
     gap, wanted, from_i, from_j = rows.new_empty(4, *residual.shape)
-    (top, rounded), step = rows.new_empty(2, len(active), 1), room.new_empty(len(active), 1)
-    i, j = pair = first_row.new_empty(2, len(active), 1)
+    (top, rounded), step = rows.new_empty(2, len(kernels), 1), room.new_empty(len(kernels), 1)
+    i, j = pair = first_row.new_empty(2, len(kernels), 1)
     both, row = pair.permute(2, 1, 0).expand(2, -1, -1), torch.empty_like(first_row)
     own_room, own_barred = room.new_empty(both.shape), rows.new_empty(both.shape)
     rise, fall, flat_row = own_room[0, :, :1], own_room[1, :, 1:], row.view(-1)
@@ -142,9 +143,7 @@ def advance(
         residual.addcmul_(from_i.sub_(from_j), rounded.copy_(step), value=0.5)
         room.scatter_(2, both, own_room.addcmul_(step, signs))
         barred.scatter_(2, both, torch.eq(own_room, zero, out=own_barred))
-    rooms.index_copy_(1, active, room)
-    residuals.index_copy_(0, active, exact.add_(residual - before))
-    return (_gap(room, exact),)
+    return room, exact.add_(residual - before), _gap(room, exact)
 
 
 def _bias(residual: Tensor, can_rise: Tensor, can_fall: Tensor) -> Tensor:

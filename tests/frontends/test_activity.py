@@ -1,8 +1,9 @@
 from importlib.metadata import distribution
 
 import numpy as np
-import pytest
 import torch
+import torch.nn.functional as F
+from onnxruntime import InferenceSession
 from support import features, records, sound_of, write_audio
 from torchaudio.functional import resample
 
@@ -22,13 +23,16 @@ OTHER_SOUNDS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.load`")
 def test_the_detector_matches_sileros_own_program(corpus, device):
     sound = band_limited(torch.from_numpy(sound_of(records(corpus)[0]))[None, : 96 * 512], 3800)[0]
     ((found, power),) = detect(Ragged.from_list([sound.to(device)]), 16_000)
     level = (power.square().sum() / power.sum()).sqrt()
-    reference = torch.jit.load(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.jit"))
-    expected = reference.audio_forward(sound[None] * 0.08 / level, 16_000)[0]
+    reference = InferenceSession(distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx"))
+    state, expected = np.zeros((2, 1, 128), np.float32), torch.empty(96)
+    for number, chunk in enumerate(F.pad(sound * 0.08 / level, (64, 0)).unfold(0, 64 + 512, 512)):
+        given = {"input": chunk[None].numpy(), "state": state, "sr": np.array(16_000)}
+        probability, state = reference.run(None, given)
+        expected[number] = probability.item()
     assert expected.min() < 0.1 < 0.9 < expected.max()
     assert (found - expected).abs().mean() < 0.03  # its LSTM starts from nothing, and ours after a lead-in
     narrow = detect(Ragged.from_list([resample(sound, 16_000, 8000).to(device)]), 8000)[0]

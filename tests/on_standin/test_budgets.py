@@ -35,9 +35,9 @@ BUDGETS = {
     "phonetic": [(370, 3), (7200, 640), (350, 50)],
     "phonetic-paper": [(370, 3), (8600, 490), (230, 35)],
     "phonetic-deep": [(410, 3), (13600, 480), (215, 9)],
-    "phonetic-tuned": [(410, 3), (1, 1), (215, 9)],
+    "phonetic-tuned": [(410, 3), (20300, 1040), (215, 9)],
     "pooled": [(430, 4), (12700, 850), (72, 10)],
-    "hmm": [(46, 2), (330000, 370), (34000, 12)],
+    "hmm": [(110, 3), (120000, 420), (9700, 16)],
     "visual-paper": [(290, 5), (17000, 340), (165, 9)],
     "visual": [(320, 8), (63000, 890), (600, 10)],
     "audiovisual": [(850, 14), (82000, 2290), (670, 21)],
@@ -64,7 +64,8 @@ def test_recipes(recipe, corpus, encoder, tmp_path):
         "fit": settings | {"out": tmp_path} | (SHORT_TRAINING if recipe == "phonetic-tuned" else {}),
         "predict": {"ckpt_path": tmp_path / "model.ckpt", "out": tmp_path / "p.csv"},
     }
-    speech_detector(16_000, GPU)  # its weights travel once, and not beside other work
+    for rate in (8000, 16_000):
+        speech_detector(rate, GPU)  # its weights travel once, and not beside other work
     for (command, options), limits in zip(commands.items(), BUDGETS[recipe], strict=True):
         with standin.counting() as counts:
             assert run(command, **options, **data) == 0
@@ -130,7 +131,7 @@ def aligner(corpus, tmp_path_factory):
         assert (
             run("align", data_manifest=write_records(out / "m.csv", rows), model_aligner_lexicon=lexicon, out=out) == 0
         )
-    assert_within(counts, 390000, 44)
+    assert_within(counts, 126000, 54)
     return out / "aligner.ckpt"
 
 
@@ -138,7 +139,7 @@ def test_aligning_waits_for_batches_and_not_for_recordings_or_frames(corpus, ali
     manifest = write_records(tmp_path / "m.csv", with_transcripts(corpus, tmp_path)[0])
     with standin.counting() as counts:
         assert run("align", data_manifest=manifest, ckpt_path=aligner, out=tmp_path / "b") == 0
-    assert_within(counts, 6500, 10)
+    assert_within(counts, 2830, 12)
     assert {row["status"] for row in read_csv(tmp_path / "b/alignments.csv")} == {"ok"}
 
 
@@ -157,7 +158,7 @@ def test_the_svm_grid():
     grid = SVMGrid.generate(200, GPU)
     with standin.counting() as counts:
         assert grid.solve().converged.all()
-    assert_within(counts, 27000, 39)
+    assert_within(counts, 3900, 40)
 
 
 @pytest.mark.parametrize("stage", ["segments", "mouth", "encoder", "align", "hmm"])
