@@ -12,6 +12,12 @@ from accent_torch.estimators.lda import shrink
 from accent_torch.ops.precision import full_precision
 
 _SHRINKAGE = 0.01  # the directions in which the training recordings hardly vary are the ones that tell
+_WIDEST, _NARROWED = 2048, 512
+
+
+def _narrowed(rows: Float[Tensor, "item dim"]) -> Float[Tensor, "item narrow"]:
+    """A fit costs the cube of the width, so rows as wide as a picture are averaged over neighbouring values."""
+    return rows if rows.shape[1] <= _WIDEST else F.adaptive_avg_pool1d(rows, _NARROWED)
 
 
 class Distance(Fitted):
@@ -26,6 +32,7 @@ class Distance(Fitted):
 
     @full_precision()
     def fit(self, rows: Float[Tensor, "item dim"], harsh: Bool[Tensor, " item"]) -> Self:
+        rows = _narrowed(rows)
         self.mean = rows.double().mean(0)
         centred, unit = rows.double() - self.mean, torch.eye(rows.shape[1], dtype=torch.float64, device=rows.device)
         covariance = shrink(centred.T @ centred / len(rows), _SHRINKAGE)
@@ -36,7 +43,7 @@ class Distance(Fitted):
 
     @full_precision()
     def forward(self, rows: Float[Tensor, "item dim"]) -> Float[Tensor, "item 2"]:
-        white = (rows - self.mean).float() @ self.whitening.T
+        white = (_narrowed(rows) - self.mean).float() @ self.whitening.T
         return torch.stack([(white.square().mean(1) + 1e-6).log(), white @ self.towards_harsh], 1)
 
 

@@ -88,3 +88,10 @@ def test_the_distance_matches_scipy_and_the_trend_numpy(device):
     residuals = measure.numpy() - np.polyval(np.polyfit(amounts.log(), measure, 1), amounts.log())
     trend = Trend().fit(measure[:, None], amounts)
     np.testing.assert_allclose(trend(measure[:, None], amounts)[:, 0], residuals / residuals.std(), atol=1e-2)
+
+
+def test_rows_as_wide_as_a_picture_keep_a_small_model_that_still_finds_strangers():
+    rows = torch.randn(60, 4096)
+    distance = Distance().fit(rows, torch.zeros(60, dtype=torch.bool))
+    assert sum(tensor.nbytes for tensor in distance.state_dict().values()) < 2 << 20
+    assert distance(3 * torch.randn(9, 4096))[:, 0].min() > distance(torch.randn(9, 4096))[:, 0].max() + 1
