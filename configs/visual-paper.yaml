@@ -4,7 +4,6 @@ model:
     class_path: accent_torch.frontends.MouthFeatures
     init_args:
       frame_rate: 15
-      mesh_interval: 8
   head:
     class_path: accent_torch.heads.VisualWords
     init_args:

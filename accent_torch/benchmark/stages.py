@@ -104,7 +104,7 @@ def _face_mesh(setting: Setting) -> Work:
 
 def _frames_to_descriptors(setting: Setting) -> Work:
     """As in `visual-paper`: tracking, unless the rows have landmarks, then the warp, the difference and the DCT."""
-    frontend, rows = MouthFeatures(mesh_interval=8).to(setting.device), videos(setting.rows())
+    frontend, rows = MouthFeatures().to(setting.device), videos(setting.rows())
     piece: VideoPiece | None = None
     for row in rows:
         with suppress(ItemError, OSError):

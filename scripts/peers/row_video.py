@@ -59,7 +59,7 @@ def run(options: Namespace) -> list[dict[str, Any]]:
             subprocess.run(command, check=True, capture_output=True, env=environment)
             return [dict(np.load(Path(out) / f"{number}.npz")) for number in range(len(rows))]
 
-    frontend = MouthFeatures(options.frame_rate, trim_silence=False, mesh_interval=8).to(options.device)
+    frontend = MouthFeatures(options.frame_rate, trim_silence=False).to(options.device)
 
     def running() -> int:
         with tempfile.TemporaryDirectory() as store:
@@ -69,10 +69,10 @@ def run(options: Namespace) -> list[dict[str, Any]]:
     frames, decoded = running(), STAGES["frames-to-descriptors"](Setting(lambda: rows, options.device, True))
     peers, amount = {"MediaPipe + OpenCV + SciPy": peer}, (frames, "frames/s")
     agreement = "1 - correlation", mismatch, 0.2
-    every_frame = partial(ours, "--model.frontend.mesh_interval=1")
+    sparse = partial(ours, "--model.frontend.mesh_interval=8")
     return [
         race("video files to descriptors", {OURS: ours} | peers, agreement, options, amount),
         race("the same, once running", {OURS: running}, None, options, amount),
         race("decoded frames to descriptors", {OURS: decoded.run}, None, options, (decoded.amount, "frames/s")),
-        race("video files, with every frame's mesh", {OURS: every_frame} | peers, agreement, options, amount),
+        race("video files, with a mesh for every eighth frame", {OURS: sparse} | peers, agreement, options, amount),
     ]
