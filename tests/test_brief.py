@@ -48,7 +48,8 @@ def test_each_descriptor_convolves_the_image(name):
     rois, descriptor = torch.rand(3, 64, 64), DESCRIPTORS[name]()
     with Calls() as calls:
         descriptor(rois)
-    assert calls.inputs[F.conv2d][0].flatten().equal(rois.flatten())
+    first = calls.inputs[F.conv2d][0]
+    assert (first.data_ptr(), first.numel()) == (rois.data_ptr(), rois.numel())
 
 
 class Watcher(Callback):

@@ -32,6 +32,7 @@ class BlockDCT(nn.Module):
 class DWT(nn.Module):
     """Periodic `db4` coefficients of the ROI averaged down to 16x16: level 3's approximation and details, then 2's."""
 
+    averages: Tensor
     kernels: Tensor
 
     def __init__(self) -> None:
@@ -46,12 +47,15 @@ class DWT(nn.Module):
         approximation, (_, second, third) = DWTForward(J=3, wave="db4", mode="periodization")(basis)
         parts = approximation[..., :2, :2], third[..., :2, :2], second[..., :4, :4]
         kernels = torch.cat([part.flatten(1) for part in parts], 1).T.reshape(64, 1, 16, 16)
-        kernels = kernels.repeat_interleave(4, 2).repeat_interleave(4, 3) / 16  # they also do the averaging
         self.register_buffer("kernels", kernels, persistent=False)
+        averages = torch.eye(16).repeat_interleave(4, 1).repeat(1, 4) / 16  # from four rows of the ROI to one of 16
+        self.register_buffer("averages", averages[..., None, None], persistent=False)
 
     @full_precision()
     def forward(self, rois: Float[Tensor, "frame 64 64"]) -> Float[Tensor, "frame 64"]:
-        return F.conv2d(rois[:, None], self.kernels).flatten(1)
+        # With the pixels of four rows as its channels, the convolution is one matrix product and copies nothing.
+        strips = rois.reshape(len(rois), 16, 1, 4 * ROI_SIZE).permute(0, 3, 1, 2)
+        return F.conv2d(F.conv2d(strips, self.averages).permute(0, 3, 2, 1), self.kernels).flatten(1)
 
 
 def _filtered(rois: Float[Tensor, "frame 64 64"], kernels: Float[Tensor, "kernel 1 3 3"]) -> Tensor:
