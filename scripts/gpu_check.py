@@ -66,7 +66,8 @@ def compare_recipe(folder: Path, small: bool, name: str) -> str:
     from accent_torch.cli.benchmark import load_recipe
 
     rows, found = records(folder / "corpus/manifest.csv"), []
-    learnt, unseen = (write_records(folder / f"{n}.csv", part) for n, part in enumerate((rows[:-4], rows[-4:])))
+    parts = rows[: -4 : 1 + small], rows[-4:]  # each speaker has two rows
+    learnt, unseen = (write_records(folder / f"{n}.csv", part) for n, part in enumerate(parts))
     settings = {"model_frontend_model": folder / "encoder"} if has_encoder(load_recipe(name)) else {}
     training = {"trainer_max_epochs": 1, "model.encoder_training.steps_per_epoch": 2}
     settings |= training if name == "phonetic-tuned" else {}

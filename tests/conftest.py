@@ -71,3 +71,8 @@ def phonetic_model(corpus, store, tmp_path_factory):
 def encoder(tmp_path_factory):
     write_encoder(folder := tmp_path_factory.mktemp("encoder"))
     return str(folder)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.name != "test_gpu_check.py")
