@@ -70,9 +70,11 @@ def in_ctranslate2(folder: Path, depth: int) -> Encoder:
         first_layers(folder, depth).save_pretrained(cut)
         transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(cut)
         ctranslate2.converters.TransformersConverter(cut).convert(converted, quantization="int8", force=True)
+        threads = torch.get_num_threads()
         model = ctranslate2.models.Whisper(
             converted, compute_type="int8", inter_threads=usable_cores(), intra_threads=1
         )
+        torch.set_num_threads(threads)  # `intra_threads` goes to the OpenMP runtime, which torch shares
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
 
     def encode(windows: Sequence[np.ndarray]) -> list[Tensor]:
