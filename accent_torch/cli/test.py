@@ -1,6 +1,5 @@
 """`accent-torch test`."""
 
-import random
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,8 +23,6 @@ from accent_torch.evaluation.shortcuts import folds_for_a_fitted_model
 from accent_torch.evaluation.study import Observation, Study
 from accent_torch.extraction.workspace import Extracted
 from accent_torch.store.digests import Digests
-
-_MAX_CUE_TRAINING_ROWS = 2000
 
 
 def add_options(parser: ArgumentParser, listeners: bool = True) -> None:
@@ -56,7 +53,6 @@ def run(given: Namespace, job: Job, split: str = "test") -> None:
     _refuse_misspelt(rows, model.classes)
     known = [row for row in rows if row.label in model.classes]
     training = [row for row in everything if row.split == "train" and row.label in model.classes]
-    training = random.Random(job.seed).sample(training, min(len(training), _MAX_CUE_TRAINING_ROWS))
     study = Study(model, [*known, *training] if given.shortcuts and known else (), (), heard_excerpts(given), job.seed)
     with job.workspace(Path(given.out or ".")) as workspace:
         versions = [model.extract(workspace, rows)]

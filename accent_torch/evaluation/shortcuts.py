@@ -1,9 +1,11 @@
 """The check for shortcuts: what classifiers that never hear the pronunciation score on the same speakers."""
 
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch import Tensor
 
 from accent_torch.data.manifest import Row
 from accent_torch.data.splits import CrossValidation, Fold, deal
+from accent_torch.errors import Failure
 from accent_torch.estimators.lda import LDA, Moments
 from accent_torch.evaluation.intervals import Estimate
 from accent_torch.evaluation.metrics import score
@@ -28,6 +31,8 @@ CUES = {"duration": "duration", "pauses": "the background noise in the pauses", 
 _RIDGE = 0.05  # of a feature's variance within classes, so that one which parts them clearly outweighs the others
 _LEAST_VARIANCE = 0.01  # of its whole variance; without it, a feature that never varies within a class would be dropped
 _MAX_PROPERTIES = 100
+_MAX_ROWS = 2000  # they give a cue's UAR to a few points, and reading more would take longer than the evaluation
+_NOT_SAMPLED = Failure("not sampled")
 
 
 class Shortcut(NamedTuple):
@@ -80,15 +85,25 @@ class CueFeatures(FrontEnd):
         return {cue: batch.by_recording(cue) for cue in CUES}, states
 
 
-def extract_cues(workspace: Workspace, rows: Sequence[Row]) -> Extracted:
-    """They get a store within the store, so that they are not among the user's sets of features."""
-    return replace(
-        workspace, root=workspace.root / "shortcuts", spare=workspace.spare and workspace.spare / "shortcuts"
-    ).extract(CueFeatures(), rows, (), "Reading shortcuts")
+def sampled(rows: Sequence[Row], seed: int, most: int = _MAX_ROWS) -> list[int]:
+    """At most that many of each split, with the classes taking turns, and each class's speakers too."""
+    order, turns = random.Random(seed).sample(range(len(rows)), len(rows)), defaultdict[object, Iterator[int]](count)
+    order.sort(key=lambda at: next(turns[rows[at].split, rows[at].label, rows[at].speaker]))
+    order.sort(key=lambda at: next(turns[rows[at].split, rows[at].label]))
+    return sorted(at for at in order if next(turns[rows[at].split]) < most)
+
+
+def extract_cues(workspace: Workspace, rows: Sequence[Row], seed: int = 0) -> Extracted:
+    """Of a sample of the rows. They get a store within the store, so that they are not among the user's features."""
+    own = replace(workspace, root=workspace.root / "shortcuts", spare=workspace.spare and workspace.spare / "shortcuts")
+    chosen = sampled(rows, seed)
+    cues = own.extract(CueFeatures(), [rows[at] for at in chosen], (), "Reading shortcuts")
+    results = dict(zip(chosen, cues.results, strict=True))
+    return Extracted(rows, [results.get(at, _NOT_SAMPLED) for at in range(len(rows))], cues.store)
 
 
 def _matrix(cues: Extracted, cue: str) -> Tensor:
-    """(row, feature), NaN for rows that failed."""
+    """(row, feature), NaN for rows that failed or are not in the sample."""
     keys = cues.keys()
     arrays = cues.store.read(list(keys.values()), cue)
     if cue == "format":
@@ -135,7 +150,7 @@ def check_shortcuts(cues: Extracted, folds: Sequence[Fold], predictions: Iterabl
 def why_none(cues: Extracted) -> str:
     """The reason for a check that had folds and found nothing to score."""
     if cues.results and not cues.keys():
-        return f"It could read no recording ({cues.results[0]})."
+        return f"It could read no recording ({next(result for result in cues.results if result is not _NOT_SAMPLED)})."
     return "It needs scored recordings of two classes."
 
 

@@ -83,7 +83,7 @@ class Study:
     def prepare(self, workspace: Workspace, versions: Sequence[Extracted]) -> None:
         """Each of the `versions` has the phones of one aligner. Whatever is added here keeps those phones."""
         if self.cue_rows:
-            self.cues = extract_cues(workspace, self.cue_rows)
+            self.cues = extract_cues(workspace, self.cue_rows, self.seed)
         for rows in (version.rows for version in versions):
             for number, (_, other, *_) in enumerate(self.variants):
                 if other.to(self.classifier.head.device).frontend is not self.classifier.frontend:

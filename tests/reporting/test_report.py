@@ -1,5 +1,7 @@
 import json
 import re
+from functools import partial
+from unittest.mock import patch
 from xml.etree import ElementTree
 
 import numpy as np
@@ -7,9 +9,9 @@ import pytest
 from reporting.pages import MARKUP, Page
 from support import evaluate, read_csv, records, run, write_audio, write_records
 
-from accent_torch.data.manifest import read_manifest
+from accent_torch.data.manifest import Row, read_manifest
 from accent_torch.data.splits import plan
-from accent_torch.evaluation.shortcuts import check_shortcuts, extract_cues
+from accent_torch.evaluation.shortcuts import check_shortcuts, extract_cues, sampled
 from accent_torch.extraction.frontend_pass import FrontEndPass
 from accent_torch.extraction.workspace import Workspace
 from accent_torch.media.audio import read_audio
@@ -138,3 +140,17 @@ def test_the_audio_paper_compares_its_systems(corpus, store, tmp_path):
     assert float(systems[3]["average (UAR)"]) == float(sizes[2]["UAR"]) == uar
     features = [float(row["mean features for a phone"]) for row in sizes]
     assert features == sorted(features) and features[0] < features[-1]
+
+
+def test_a_large_corpus_is_checked_on_a_sample_of_every_class_and_speaker(corpus, tmp_path):
+    rows = [Row(f"{n}", "", speaker=f"s{min(n, 9)}", label="common", split="train") for n in range(100)]
+    rows += [Row(f"r{n}", "", speaker="r", label="rare", split=("train", "test")[n > 2]) for n in range(8)]
+    chosen = [rows[at] for at in sampled(rows, 0, most=13)]
+    assert [row.speaker for row in chosen] == [*(f"s{n}" for n in range(10)), *"r" * 8]
+
+    rows, folds = plan(read_manifest(rerecorded(corpus, tmp_path, lambda x, n: np.stack([x] * (1 + n)))), "kfold", 3, 0)
+    with patch("accent_torch.evaluation.shortcuts.sampled", partial(sampled, most=len(rows) - 2)):
+        found = check_shortcuts(
+            extract_cues(Workspace(tmp_path), rows), folds, [Prediction(r, {r.label: 1.0}) for r in rows]
+        )
+    assert [(own.cue, own.recordings, own.uar.value) for own in found if own.near] == [("format", len(rows) - 2, 1)]
