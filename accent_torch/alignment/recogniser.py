@@ -22,7 +22,7 @@ from accent_torch.media.batches import MediaBatch
 from accent_torch.media.waveforms import ExcerptReader
 from accent_torch.networks.pretrained import file_digest, model_folder
 from accent_torch.networks.wav2vec2 import quiet_transformers
-from accent_torch.networks.whisper import Whisper
+from accent_torch.networks.whisper import Whisper, fits_int8
 from accent_torch.ops.chunks import joined
 from accent_torch.ops.memory import budget
 from accent_torch.ops.precision import full_precision
@@ -72,6 +72,10 @@ class Transcriber(FrontEnd):
     def folder(self) -> Path:
         return _fetched_whisper(self.model) or model_folder(self.model, "--data.recogniser")
 
+    @property
+    def takes_int8(self) -> bool:
+        return fits_int8(self._config)
+
     def fingerprint(self) -> dict[str, Any]:
         files = sorted(file for file in self.folder.iterdir() if file.suffix in (".json", ".txt", ".safetensors"))
         return super().fingerprint() | {"model": {file.name: file_digest(file) for file in files}}
@@ -89,7 +93,8 @@ class Transcriber(FrontEnd):
 
         Those are both the batch and the work on it, so they may fill both halves of the budget.
         """
-        kept = 3000 * self._config.get("decoder_layers", 0) * self._config.get("d_model", 0) * self.dtype.itemsize
+        itemsize = self.dtype.itemsize if self.dtype.is_floating_point else 4
+        kept = 3000 * self._config.get("decoder_layers", 0) * self._config.get("d_model", 0) * itemsize
         return ExcerptReader((4 << 20) + kept * 7 // 12)
 
     @cached_property

@@ -25,7 +25,8 @@ class SpeechDetector(nn.Module):
         file = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k.safetensors")
         given, step = safetensors.torch.load_file(str(file)), 16_000 // sample_rate
         self.hop = 512 // step
-        with torch.device("meta"):
+        # Not on the meta device, whose first use takes half a second of imports.
+        with torch.device("cpu"), torch.random.fork_rng([]):
             self.spectrum = nn.Linear(self.hop // 2, 2 * _BINS, bias=False)
             self.conv1, self.conv2, self.conv3, self.conv4 = (
                 nn.Conv1d(before, after, 3, stride, 1)
@@ -43,7 +44,8 @@ class SpeechDetector(nn.Module):
         (items, samples), hop, context = waveforms.shape, self.hop, self.hop // 8
         blocks = samples // (hop * BLOCK_CHUNKS) + 1 + torch.compiler.is_compiling()  # a trace would fix a size of 1
         chunks = F.pad(waveforms, (context, blocks * BLOCK_CHUNKS * hop - samples)).unfold(1, hop + context, hop)
-        spectra = self.spectrum(F.pad(chunks, (0, context), "reflect").unfold(2, hop // 2, hop // 4)).square()
+        frames = F.pad(chunks, (0, context), "reflect").unfold(2, hop // 2, hop // 4).contiguous()  # for one product
+        spectra = self.spectrum(frames).square()
         spectra = spectra[..., :_BINS] + spectra[..., _BINS:]
         power = spectra[..., 2:].sum(3).mean(2) / (128 * 96)  # without hum and offset; 96 is the window's energy
         # The power of the loud parts, which pauses of any length hardly change.

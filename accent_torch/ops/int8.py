@@ -9,6 +9,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
@@ -33,7 +34,7 @@ def _hadamard() -> Float[Tensor, "block block"]:
 
 
 def _rotated(rows: Float[Tensor, "... dim"]) -> Float[Tensor, "... dim"]:
-    return (rows.reshape(-1, BLOCK).float() @ _hadamard()).view(rows.shape)
+    return F.linear(rows.reshape(-1, BLOCK).float(), _hadamard()).view(rows.shape)
 
 
 def _step(*parts: Float[Tensor, "... dim"]) -> Float[Tensor, "... 1"]:
