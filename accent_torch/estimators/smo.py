@@ -71,7 +71,7 @@ def solve_dual(
                     slot_of[new] = free[kind_of[new] - begun]
                     active, begun = torch.cat([active, new]), begun + len(free)
             steps[active] += _STEPS
-            gaps = joined(gaps_after_steps, active, size=max(1, 4 * _CHUNK // points), row_bytes=80 * points)
+            gaps = joined(gaps_after_steps, active, size=max(1, 2 * _CHUNK // points), row_bytes=80 * points)
             active = active[(gaps >= tolerance) & (steps[active] < max_steps)]
     rise, fall = room
     coefficients, bias = torch.where(bounds > 0, fall, -rise), _bias(residual, rise > 0, fall > 0)
