@@ -52,7 +52,7 @@ def run(options: Namespace) -> list[dict[str, Any]]:
 
 
 def _race(manifest: Path, transcriber: Transcriber, pipeline: Any, options: Namespace) -> dict[str, Any]:
-    rows, errors = read_manifest(manifest), {}
+    rows, errors = [row for row in read_manifest(manifest) if row.transcript], {}
     lengths = [[len(excerpt.samples) for excerpt in transcriber.reader()(row)] for row in rows]
     edges = np.cumsum([0, *np.concatenate(lengths)]) / RATE
     clips = [{"start": start, "end": end} for start, end in pairwise(edges)]
