@@ -8,7 +8,7 @@ model:
   head:
     class_path: accent_torch.heads.FramePhoneLDA
   encoder_training:
-    learn: all
+    learn: adapters
 trainer:
   max_epochs: 4
   gradient_clip_val: 1.0

@@ -20,7 +20,7 @@ _PHONES, CLASSES = 40, 9
 
 
 class TrainingStep:
-    def __init__(self, shape: str, crops: int, device: torch.device) -> None:
+    def __init__(self, shape: str, crops: int, device: torch.device, settings: EncoderTraining | None = None) -> None:
         transformers, (width, depth), head = quiet_transformers(), SHAPES[shape], FramePhoneLDA()
         sizes = {"encoder_layers": depth, "encoder_attention_heads": width // 64, "encoder_ffn_dim": 4 * width}
         self.config = transformers.WhisperConfig(d_model=width, num_labels=CLASSES, **sizes)
@@ -28,7 +28,7 @@ class TrainingStep:
             transformers.WhisperForAudioClassification(self.config).save_pretrained(folder)
             (frontend := SpeechEncoder(folder, segments=False)).keep_for(head.columns)
         head.phone_weights, head.votes = torch.randn(1, _PHONES, width + 1), torch.ones(_PHONES)
-        head.spoken, self.settings = torch.arange(_PHONES) > 0, EncoderTraining()
+        head.spoken, self.settings = torch.arange(_PHONES) > 0, settings or EncoderTraining()
         discriminants = torch.randn(1, _PHONES, width + 1, CLASSES, device=device) / width
         self.learner = Learner(frontend.to(device), head.to(device), discriminants, self.settings, 0)
         self.learner.to(device).build(scaled=False)

@@ -34,10 +34,10 @@ class EncoderTraining:
         steps_per_epoch: Batches between two validations.
     """
 
-    learn: Literal["adapters", "top", "all"] = "all"
+    learn: Literal["adapters", "top", "all"] = "adapters"
     rank: int = 16
     top_layers: int = 2
-    anchor: float = 1.0
+    anchor: float = 3.0
     share: float = 0.5
     learning_rate: float | None = None
     batch_size: int = 18

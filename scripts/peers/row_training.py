@@ -15,12 +15,13 @@ from race import OURS, race
 
 from accent_torch.benchmark.training_step import CLASSES, TrainingStep
 from accent_torch.frontends.encoder import FRAME
+from accent_torch.model.recipe import EncoderTraining
 from accent_torch.training.learner import FRAMES
 
 
 def run(options: Namespace) -> list[dict[str, Any]]:
     device = options.device
-    ours = TrainingStep("small" if device.type == "cuda" else "tiny", 18, device)
+    ours = TrainingStep("small" if device.type == "cuda" else "tiny", 18, device, EncoderTraining("all"))
     crops, dtype = [crop.samples[: FRAMES * FRAME] for crop in ours.crops], ours.learner.network.dtype
     labels, extractor = torch.arange(len(crops), device=device) % CLASSES, transformers.WhisperFeatureExtractor()
 
