@@ -22,7 +22,7 @@ from accent_torch.transfer import upload
 STEP = 160  # samples
 _ENGLISH_TOKENS = 51_864
 _WINDOW_SAMPLES = 30 * 16_000
-_LINEAR = re.compile(r"(.*(_proj|fc\d|proj_out))\.weight")
+_LINEAR = re.compile(r"(encoder\..*(_proj|fc\d))\.weight")
 Memory = dict[str, list[Float[Tensor, "item head step dim"]]]  # the keys and values that each attention layer has seen
 
 
@@ -32,8 +32,9 @@ def optional_settings(file: Path) -> dict[str, Any]:
 
 def fits_int8(config: Mapping[str, Any]) -> bool:
     """Whether it is a Whisper whose layers can run in int8, as all the published ones can."""
-    widths = "d_model", "encoder_ffn_dim", "decoder_ffn_dim"
-    return config.get("model_type") == "whisper" and not any(config.get(name, 0) % BLOCK for name in widths)
+    return config.get("model_type") == "whisper" and not (
+        config["d_model"] % BLOCK or config["encoder_ffn_dim"] % BLOCK
+    )
 
 
 class WhisperEncoder:
@@ -156,11 +157,8 @@ class Whisper(WhisperEncoder):
             files = [safetensors.torch.load_file(file) for file in sorted(folder.glob("model*.safetensors"))]
         except safetensors.SafetensorError as error:
             raise ValueError(error) from None
-        tensors = {name.removeprefix("model."): tensor for file in files for name, tensor in file.items()}
-        tied = {"proj_out.weight": tensors["decoder.embed_tokens.weight"]} if dtype == torch.int8 else {}
-        super().__init__(config, tied | tensors, device, dtype)
+        super().__init__(config, {name: tensor for file in files for name, tensor in file.items()}, device, dtype)
         self.embeddings = self.weights["decoder.embed_tokens.weight"]
-        self.weights.setdefault("proj_out.weight", self.embeddings)
 
     def prompt(self, language: str) -> list[int]:
         """For transcribing without timestamps. Raises KeyError with the token that it lacks."""
@@ -193,7 +191,8 @@ class Whisper(WhisperEncoder):
             states = self._attend(f"decoder.layers.{layer}.self_attn", states, memory, causal=not seen)
             states = self._attend(f"decoder.layers.{layer}.encoder_attn", states, memory)
             states = self._feed_forward(f"decoder.layers.{layer}", states)
-        return self._linear(self._norm("decoder.layer_norm", states), "proj_out")[0].float()
+        output = self.weights.get("proj_out.weight", self.embeddings)
+        return linear(self._norm("decoder.layer_norm", states), output).float()
 
     def text(self, tokens: Sequence[int]) -> str:
         from tokenizers.decoders import ByteLevel
