@@ -32,9 +32,8 @@ def optional_settings(file: Path) -> dict[str, Any]:
 
 def fits_int8(config: Mapping[str, Any]) -> bool:
     """Whether it is a Whisper whose layers can run in int8, as all the published ones can."""
-    return config.get("model_type") == "whisper" and not (
-        config["d_model"] % BLOCK or config["encoder_ffn_dim"] % BLOCK
-    )
+    widths = [config.get(name, 0) for name in ("d_model", "encoder_ffn_dim")]
+    return config.get("model_type") == "whisper" and not any(width % BLOCK for width in widths)
 
 
 class WhisperEncoder:
