@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from accent_torch.benchmark.problems import SVMGrid
-from accent_torch.estimators import kmeans, smo
+from accent_torch.estimators import kmeans, projected_gradient, smo
+from accent_torch.estimators.dual import solve_dual
 from accent_torch.estimators.topology import Costs, Passage, word_graphs
 from accent_torch.ops import trellis
 from accent_torch.ops.logarithms import log_add, log_sum
@@ -68,7 +69,7 @@ def test_a_grid_that_shrinks_gives_the_solution_of_the_cpu(device):
         grid = SVMGrid.generate(40, device)
         costs, gammas = torch.cartesian_prod(grid.costs, grid.gammas).repeat(3, 1).unbind(1)
         distances = torch.cdist(grid.points, grid.points).square()[None]
-        dual = smo.solve_dual(distances, 0 * costs.long(), costs[:, None] * grid.signs, gammas, 1e-7)
+        dual = solve_dual(distances, 0 * costs.long(), costs[:, None] * grid.signs, gammas, 1e-7)
         assert dual.converged.all()
         return dual.coefficients.cpu()
 
@@ -84,8 +85,20 @@ def loop_bodies():
     runs = sizes, sizes.repeat_interleave(sizes) - 2, torch.tensor(0.1), torch.tensor([0, 99]), 1.8
     signs, pair = torch.tensor([1.0, -1.0] * 4 + [1.0]).repeat(2, 1), torch.arange(2)
     curvatures = (2 - 2 * (-torch.cdist(points, points).square()).exp()).clamp(min=1e-12)[None]
+    ones = torch.ones(1, 2, 1)
     return {
         "smo": partial(smo.advance, curvatures, 0 * pair, torch.stack([signs, -signs]).relu(), signs),
+        "descend": partial(
+            projected_gradient.descend,
+            curvatures,
+            -(-signs).relu()[None],
+            signs.relu()[None],
+            ones,
+            0 * signs[None],
+            signs[None],
+            0 * ones,
+            ones,
+        ),
         "closest": partial(kmeans.closest, centres, centres.square().sum(1, True) / 2, [(1, 2), (1, 3)], points),
         "centres": partial(kmeans.move_centres, *runs, centres, points[:5], torch.arange(5), sizes > 0),
         "viterbi": partial(trellis.advance, graphs, torch.maximum, torch.amax, start, frames),
@@ -97,10 +110,11 @@ def loop_bodies():
 
 
 @pytest.mark.parametrize(
-    "name", ["viterbi", "forward", "occupancy", "backtrace", "chains", "smo", "closest", "centres"]
+    "name", ["viterbi", "forward", "occupancy", "backtrace", "chains", "smo", "descend", "closest", "centres"]
 )
 def test_a_loop_body_compiles_whole(name, monkeypatch):
     monkeypatch.setattr(smo, "_STEPS", 2)
+    monkeypatch.setattr(projected_gradient, "_STEPS", 2)
     body = loop_bodies()[name]
     compiled, own = torch.compile(body.func, fullgraph=True, backend="eager"), deepcopy(body)
     torch.testing.assert_close(compiled(*own.args), body())

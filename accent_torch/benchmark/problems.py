@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from accent_torch.estimators.smo import Dual, solve_dual
+from accent_torch.estimators.dual import Dual, solve_dual
 from accent_torch.estimators.svm import squared_distances
 from accent_torch.heads import PhoneLDA, Targets
 from accent_torch.phonetics import phones

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from accent_torch.estimators.dual import solve_dual
 from accent_torch.estimators.fitted import Fitted
 from accent_torch.estimators.implicit import with_gradients
-from accent_torch.estimators.smo import solve_dual
 from accent_torch.ops.precision import full_precision
 
 

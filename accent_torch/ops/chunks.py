@@ -1,7 +1,7 @@
 """Work on a large batch in chunks: ones that fill a GPU's budget, or that stay in a core's cache."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextvars import ContextVar
 
@@ -29,15 +29,20 @@ def in_chunks[Result](
     size = max(1, min(size * cores, budget(device) // 2 // row_bytes) // together)
     count = 1 if rows <= max(1, size // 2) else min(math.ceil(rows / size / together) * together, rows)
     chunks = list(zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True))
-    if count == 1 or not threads:
-        return [work(*chunk) for chunk in chunks]
+    return on_cores(lambda chunk: work(*chunk), chunks, device)
+
+
+def on_cores[Item, Result](work: Callable[[Item], Result], items: Sequence[Item], device: torch.device) -> list[Result]:
+    """`work` on each item: on a CPU, in the threads that were lent."""
+    if len(items) < 2 or device.type != "cpu" or not (threads := core_threads.get()):
+        return list(map(work, items))
     gradients, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
-    def as_the_caller(chunk: tuple[Tensor, ...]) -> Result:
+    def as_the_caller(item: Item) -> Result:
         with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
-            return work(*chunk)
+            return work(item)
 
-    return list(threads.map(as_the_caller, chunks))
+    return list(threads.map(as_the_caller, items))
 
 
 def joined(

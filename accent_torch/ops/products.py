@@ -6,6 +6,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 _FEW_ROWS = 8
+_LARGE = 800
 
 
 def pointwise(
@@ -29,6 +30,18 @@ def linear(
         return F.linear(rows, weight, bias)
     picture = rows.reshape(1, 1, -1, rows.shape[-1]).permute(0, 3, 1, 2)
     return pointwise(picture, weight[..., None, None], bias).permute(0, 2, 3, 1).reshape(*rows.shape[:-1], -1)
+
+
+def symmetric_product(
+    rows: Float[Tensor, "item row dim"], matrices: Float[Tensor, "item dim dim"]
+) -> Float[Tensor, "item row dim"]:
+    """A few rows times large symmetric matrices, which MKL would spend most of its time on copying."""
+    count, dim = rows.shape[1:]
+    if torch.compiler.is_compiling() or not rows.is_cpu or rows.dtype != torch.float32 or count == 1 or dim < _LARGE:
+        return rows @ matrices
+    kernels = F.pad(rows, (0, 0, 0, -count % _FEW_ROWS))[..., None, None]
+    pictures = matrices[:, None, None].permute(0, 1, 4, 2, 3)
+    return torch.stack([pointwise(*own, None)[0, :count, 0] for own in zip(pictures, kernels, strict=True)])
 
 
 def attention(

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -30,6 +33,18 @@ def test_the_svm_gives_the_same_scores_with_gradients_and_survives_repeated_poin
     assert scores.argmax(1).equal(plain(new).argmax(1))
     scores.sum().backward()
     assert tracked.grad.isfinite().all()
+
+
+def test_the_gradient_of_large_contests_does_not_depend_on_the_threads():
+    """In a process of its own, since the fault that `set_num_threads` brings into MKL would stay."""
+    program = """import torch
+from accent_torch.estimators.svm import SVM
+points, labels = torch.randn(600, 8, generator=torch.Generator().manual_seed(0)).double(), torch.arange(600) % 3
+def margin(cost): return SVM(tolerance=1e-9).fit(points, labels, cost, 0.1).decisions(points[:9] + 0.1).sum()
+torch.set_num_threads(2)
+margin(cost := torch.tensor(2.0).double().requires_grad_()).backward()
+torch.testing.assert_close(cost.grad, (margin(2.00001) - margin(1.99999)) / 2e-5, rtol=0.01, atol=0)"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=100)
 
 
 @pytest.mark.parametrize("shrinkage", [0.3, [0.1, 0.6]])

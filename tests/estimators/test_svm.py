@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.svm import SVC
 
-from accent_torch.estimators.smo import solve_dual
+from accent_torch.estimators.dual import solve_dual
 from accent_torch.estimators.svm import SVM, squared_distances
 
 
