@@ -1,9 +1,11 @@
 """Settings of the whole process, which only the command line may change."""
 
 import atexit
+import ctypes
 import gc
 import io
 import os
+import platform
 import signal
 import sys
 import threading
@@ -12,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from accent_torch.errors import Stopped
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
 
 
 def _skip_last_collection() -> None:
@@ -22,6 +26,10 @@ def _skip_last_collection() -> None:
 def prepare() -> None:
     # Idle OpenMP threads spin for milliseconds by default, which starves the decoders and any other job on the cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    if platform.libc_ver()[0] == "glibc":
+        # It would give the memory of each large tensor back to the system, and the next one would fault it in again.
+        for setting in (_TRIM_THRESHOLD, 128 << 20), (_MMAP_THRESHOLD, 32 << 20), (_TOP_PAD, 16 << 20):
+            ctypes.CDLL(None).mallopt(*setting)
     # The collector would walk torch's million objects many times during the imports, and again on the way out.
     gc.set_threshold(50_000)
     atexit.register(_skip_last_collection)
