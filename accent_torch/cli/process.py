@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 
 from accent_torch.errors import Stopped
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
+_MALLOC = {-1: 128 << 20, -3: 32 << 20, -8: 1}  # M_TRIM_THRESHOLD, M_MMAP_THRESHOLD and M_ARENA_MAX
 
 
 def _skip_last_collection() -> None:
@@ -28,8 +28,9 @@ def prepare() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     if platform.libc_ver()[0] == "glibc":
         # It would give the memory of each large tensor back to the system, and the next one would fault it in again.
-        for setting in (_TRIM_THRESHOLD, 128 << 20), (_MMAP_THRESHOLD, 32 << 20), (_TOP_PAD, 16 << 20):
+        for setting in _MALLOC.items():
             ctypes.CDLL(None).mallopt(*setting)
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages
     # The collector would walk torch's million objects many times during the imports, and again on the way out.
     gc.set_threshold(50_000)
     atexit.register(_skip_last_collection)

@@ -30,6 +30,6 @@ class Fitted(nn.Module):
         for name in self._fitted:
             if prefix + name in state_dict:
                 given = state_dict[prefix + name]
-                device = "cpu" if given.dtype == torch.uint8 else getattr(self, name).device
-                setattr(self, name, torch.empty_like(given, device=device))
+                device, is_file = getattr(self, name).device, given.dtype == torch.uint8
+                setattr(self, name, given.cpu() if is_file else torch.empty_like(given, device=device))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -23,6 +23,7 @@ from accent_torch.media.batches import MediaBatch
 from accent_torch.media.waveforms import Window, WindowReader
 from accent_torch.networks.pretrained import HOP, RATE, ModelFiles, Network, build_network, layer_count, up_to, width
 from accent_torch.networks.whisper import fits_int8
+from accent_torch.ops.chunks import core_count, on_cores
 from accent_torch.ops.memory import budget
 from accent_torch.ops.precision import full_precision
 from accent_torch.ops.sequences import span_means
@@ -205,18 +206,21 @@ class SpeechEncoder(SoundFrontEnd):
             by_size = [inputs(list(alike)) for _, alike in groupby(group, sizes.__getitem__)]
             return self._means(network, [spans[index] for index in group], by_size, layers)
 
-        if not (groups := self._groups(network, sizes)):
+        # Each core encodes whole groups, if the budget has room for the longest window on all of them at once.
+        most, cores = budget(self.device) // 2 * RATE // network.bytes_per_second, core_count(self.device)
+        cores = cores if cores * max(sizes) <= most and len(sizes) >= 2 * cores else 1
+        if not (groups := self._groups(network, sizes, most // cores)):
             return dict.fromkeys(layers, torch.empty(0, width(self._settings), dtype=torch.half, device="cpu"))
-        means, order, found = list(map(encode, groups)), np.argsort(np.concatenate(groups)), {}
+        means = on_cores(encode, groups, self.device) if cores > 1 else list(map(encode, groups))
+        order, found = np.argsort(np.concatenate(groups)), {}
         for name in layers:
             counts = [len(spans[index][name.partition(":")[0]].times) for group in groups for index in group]
             rows = torch.cat([own[name] for own in means]).cpu().split(counts)
             found[name] = torch.cat([rows[place] for place in order])
         return found
 
-    def _groups(self, network: Network, sizes: Sequence[int]) -> list[list[int]]:
-        """Windows that are encoded together, the longest first."""
-        most = budget(self.device) // 2 * RATE // network.bytes_per_second
+    def _groups(self, network: Network, sizes: Sequence[int], most: int) -> list[list[int]]:
+        """Windows that are encoded together, the longest first, in at most so many samples."""
         spare = _CPU_PADDING if self.device.type == "cpu" else _GPU_PADDING
         groups: list[list[int]] = []
         longest = padding = 0

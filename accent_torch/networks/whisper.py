@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torchaudio.functional import melscale_fbanks
 
+from accent_torch.ops.chunks import on_cores
 from accent_torch.ops.int8 import BLOCK, Int8Linear, Int8Rows
 from accent_torch.ops.products import attention, linear
 from accent_torch.transfer import upload
@@ -22,7 +23,7 @@ from accent_torch.transfer import upload
 STEP = 160  # samples
 _ENGLISH_TOKENS = 51_864
 _WINDOW_SAMPLES = 30 * 16_000
-_LINEAR = re.compile(r"(encoder\..*(_proj|fc\d))\.weight")
+_LINEAR = re.compile(r"(encoder\..*(_proj|fc\d|conv2))\.weight")
 Memory = dict[str, list[Float[Tensor, "item head step dim"]]]  # the keys and values that each attention layer has seen
 
 
@@ -39,7 +40,8 @@ def fits_int8(config: Mapping[str, Any]) -> bool:
 class WhisperEncoder:
     """Products and attention run in `dtype`. The spectra, the sums between layers and their norms stay in float32.
 
-    In int8, only the linear layers do. They are then not among the `weights`, and cannot be trained or exported.
+    In int8, only the encoder's linear layers and its second convolution do. They are then not among the `weights`, and
+    cannot be trained or exported.
     """
 
     masks_padding = True
@@ -50,8 +52,10 @@ class WhisperEncoder:
         tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
         self._int8: dict[str, Int8Linear] = {}
         if dtype == torch.int8:
-            for name in [match[1] for match in map(_LINEAR.fullmatch, tensors) if match]:
-                self._int8[name] = Int8Linear(tensors.pop(f"{name}.weight"), tensors.pop(f"{name}.bias", None))
+            tensors["encoder.conv2.weight"] = tensors["encoder.conv2.weight"].mT.flatten(1)  # three steps side by side
+            names = [match[1] for match in map(_LINEAR.fullmatch, tensors) if match]
+            pairs = [(tensors.pop(f"{name}.weight"), tensors.pop(f"{name}.bias", None)) for name in names]
+            self._int8 = dict(zip(names, on_cores(lambda pair: Int8Linear(*pair), pairs, device), strict=True))
             dtype = torch.float32
         self.config, self.dtype = config, dtype
         self.weights = {
@@ -82,7 +86,11 @@ class WhisperEncoder:
         """The outputs of the first layers. Steps that are not `present` are zeros, and no frame hears them."""
         frames = F.gelu(F.conv1d(inputs.mT.to(self.dtype), *self._pair("encoder.conv1"), 1, 1))
         frames = frames if present is None else frames * present[:, None]
-        frames = F.gelu(F.conv1d(frames, *self._pair("encoder.conv2"), 2, 1)).mT.contiguous().float()
+        if "encoder.conv2" in self._int8:
+            (frames,) = self._linear(F.pad(frames.mT, (0, 0, 1, 1)).unfold(1, 3, 2).mT.flatten(2), "encoder.conv2")
+        else:
+            frames = F.conv1d(frames, *self._pair("encoder.conv2"), 2, 1).mT
+        frames = F.gelu(frames).contiguous().float()
         frames += self.weights["encoder.embed_positions.weight"][: frames.shape[1]]
         mask = None if present is None else present[:, None, None, ::2].contiguous()
         for layer in range(depth):

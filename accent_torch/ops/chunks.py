@@ -32,6 +32,11 @@ def in_chunks[Result](
     return on_cores(lambda chunk: work(*chunk), chunks, device)
 
 
+def core_count(device: torch.device) -> int:
+    """How many items `on_cores` works on at once."""
+    return torch.get_num_threads() if device.type == "cpu" and core_threads.get() else 1
+
+
 def on_cores[Item, Result](work: Callable[[Item], Result], items: Sequence[Item], device: torch.device) -> list[Result]:
     """`work` on each item: on a CPU, in the threads that were lent."""
     if len(items) < 2 or device.type != "cpu" or not (threads := core_threads.get()):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 BLOCK = 32  # channels that are rotated together
 _LEVELS, _ZERO = 127, 128
+_ONE_PIXEL = [1, 1], [0, 0], [1, 1], 1  # strides, padding, dilation and groups
 _CACHED = 1 << 16  # weights that stay in a core's cache while they are rounded
 
 
@@ -60,20 +61,21 @@ class Int8Linear:
     """On a CPU, and with no gradient. `dim` is a multiple of `BLOCK`."""
 
     def __init__(self, weight: Float[Tensor, "out dim"], bias: Float[Tensor, " out"] | None = None) -> None:
-        levels, steps = [], []
+        levels, steps, sums = [], [], []
         for part in map(_rotated, weight.split(_CACHED // weight.shape[1] + 1)):
             # Without VNNI, a CPU adds neighbouring products in 16 bits, so the sum of their weights must fit too.
             steps.append(_step(part, part[:, ::2] + part[:, 1::2]))
             levels.append(part.mul_(1 / steps[-1]).round_().char())
-        scales = torch.cat(steps)[:, 0] / BLOCK
-        self._weight = (
-            torch.ops.onednn.qlinear_prepack(torch.cat(levels), None),
-            scales,
-            torch.zeros_like(scales).long(),
-        )
+            sums.append(part.sum(1))
+        weights, scales = torch.cat(levels), torch.cat(steps)[:, 0] / BLOCK
+        # As a convolution of one pixel, with the rows' zero taken out by its bias, which is oneDNN's fastest way.
+        packed = torch.ops.onednn.qconv_prepack(weights[..., None, None], scales, 1.0, 0, *_ONE_PIXEL, None)
+        self._weight = packed, scales, torch.zeros_like(scales).long(), torch.cat(sums) * scales * -_ZERO
         self._bias = None if bias is None else bias.float()
 
     def __call__(self, rows: Int8Rows) -> Float[Tensor, "... out"]:
         as_float32: tuple[object, ...] = 1.0, 0, torch.float32, "none", [], ""
-        found: Tensor = torch.ops.onednn.qlinear_pointwise(rows.levels, 1.0, _ZERO, *self._weight, None, *as_float32)
-        return found.mul_(rows.steps) if self._bias is None else found.mul_(rows.steps).add_(self._bias)
+        picture = rows.levels.view(1, 1, -1, rows.levels.shape[-1]).permute(0, 3, 1, 2)
+        found: Tensor = torch.ops.onednn.qconv_pointwise(picture, 1.0, 0, *self._weight, *_ONE_PIXEL, *as_float32)
+        found = found.permute(0, 2, 3, 1).reshape(*rows.levels.shape[:-1], -1)
+        return found.mul_(rows.steps) if self._bias is None else torch.addcmul(self._bias, found, rows.steps, out=found)
