@@ -22,7 +22,7 @@ from accent_torch.media.batches import MediaBatch
 from accent_torch.media.waveforms import ExcerptReader
 from accent_torch.networks.pretrained import file_digest, model_folder
 from accent_torch.networks.wav2vec2 import quiet_transformers
-from accent_torch.networks.whisper import Whisper, fits_int8
+from accent_torch.networks.whisper import Memory, Whisper, fits_int8
 from accent_torch.ops.chunks import joined
 from accent_torch.ops.memory import budget
 from accent_torch.ops.precision import full_precision
@@ -89,13 +89,13 @@ class Transcriber(FrontEnd):
         return ["text"]
 
     def reader(self) -> ExcerptReader:
-        """Whisper keeps every decoder layer's keys and values of its 1,500 frames. A CTC model runs in chunks.
+        """Whisper keeps its 1,500 frames, and each decoder layer's keys and values of the text so far.
 
-        Those are both the batch and the work on it, so they may fill both halves of the budget.
+        Those are both the batch and the work on it, so they may fill both halves of the budget. CTC models take chunks.
         """
         itemsize = self.dtype.itemsize if self.dtype.is_floating_point else 4
-        kept = 3000 * self._config.get("decoder_layers", 0) * self._config.get("d_model", 0) * itemsize
-        return ExcerptReader((4 << 20) + kept * 7 // 12)
+        rows = 2 * 1500 + 2 * self._config.get("decoder_layers", 0) * (10 + 30 * _MAX_TOKENS_PER_SECOND)
+        return ExcerptReader((4 << 20) + rows * self._config.get("d_model", 0) * itemsize * 7 // 12)
 
     @cached_property
     def _config(self) -> dict[str, Any]:
@@ -201,9 +201,9 @@ class Transcriber(FrontEnd):
         limits, stride = upload(longest, self.device), 8 if self.device.type == "cuda" else 1
         tokens = limits.new_full((count, max(longest)), end)
         active, total = torch.arange(count, device=self.device), self._here.new_zeros(count)
-        latest, memory, done = upload(prompt, self.device).expand(count, -1), model.listen(encoded), limits < 0
+        latest, memory, done = upload(prompt, self.device).expand(count, -1), Memory(), limits < 0
         for step in range(tokens.shape[1]):
-            logits = model.decode(latest, memory)
+            logits = model.decode(latest, encoded, memory)
             # Notes such as "[music]" are left possible: forbidding them makes Whisper invent words instead.
             scores = logits[:, -1, : end + 1].log_softmax(-1)
             if not step:
@@ -220,7 +220,7 @@ class Transcriber(FrontEnd):
                 if len(going) <= 0.75 * len(active):  # dropping finished excerpts copies the memory
                     for name, seen in memory.items():
                         memory[name] = [part[going] for part in seen]
-                    active, best, done = active[going], best[going], done[going]
+                    encoded, active, best, done = encoded[going], active[going], best[going], done[going]
             latest = best[:, None]
         # An English-only model lists the languages' tokens too, but has none in its prompt.
         languages = {n[2:-2]: token for n, token in model.special.items() if re.fullmatch(r"<\|[a-z]{2,3}\|>", n)}

@@ -24,7 +24,7 @@ STEP = 160  # samples
 _ENGLISH_TOKENS = 51_864
 _WINDOW_SAMPLES = 30 * 16_000
 _LINEAR = re.compile(r"(encoder\..*(_proj|fc\d|conv2))\.weight")
-Memory = dict[str, list[Float[Tensor, "item head step dim"]]]  # the keys and values that each attention layer has seen
+Memory = dict[str, list[Float[Tensor, "item head step dim"]]]  # the keys and values that each decoder layer has seen
 
 
 def optional_settings(file: Path) -> dict[str, Any]:
@@ -119,7 +119,10 @@ class WhisperEncoder:
     def _heads(self, name: str, states: Tensor, parts: str) -> list[Float[Tensor, "item head step dim"]]:
         """Some of the queries, keys and values, by their initials."""
         count = self.config[f"{name.partition('.')[0]}_attention_heads"]
-        found = self._linear(states, *(f"{name}.{part}_proj" for part in parts))
+        if f"{name}.{parts}.weight" in self.weights:
+            found = [*self._linear(states, f"{name}.{parts}")[0].chunk(len(parts), -1)]
+        else:
+            found = self._linear(states, *(f"{name}.{part}_proj" for part in parts))
         return [part.unflatten(2, (count, -1)).transpose(1, 2) for part in found]
 
     def _attend(
@@ -127,11 +130,10 @@ class WhisperEncoder:
     ) -> Tensor:
         normed = self._norm(f"{name}_layer_norm", states)
         seen = memory.get(name, []) if memory else []
-        queries, *latest = self._heads(name, normed, "qkv" if name.endswith("self_attn") else "q")
-        if latest:
-            seen = [torch.cat(pair, 2) for pair in zip(seen, latest, strict=True)] if seen else latest
-            if memory is not None:
-                memory[name] = seen
+        queries, *latest = self._heads(name, normed, "qkv")
+        seen = [torch.cat(pair, 2) for pair in zip(seen, latest, strict=True)] if seen else latest
+        if memory is not None:
+            memory[name] = seen
         mixed = attention(queries, seen[0], seen[1], mask, causal)
         return states + self._linear(mixed.transpose(1, 2).flatten(2), f"{name}.out_proj")[0]
 
@@ -166,6 +168,13 @@ class Whisper(WhisperEncoder):
             raise ValueError(error) from None
         super().__init__(config, {name: tensor for file in files for name, tensor in file.items()}, device, dtype)
         self.embeddings = self.weights["decoder.embed_tokens.weight"]
+        for name in (f"decoder.layers.{layer}.self_attn" for layer in range(config["decoder_layers"])):
+            # One product for the queries, keys and values, since a step's few rows make each cost the same.
+            self.weights[f"{name}.k_proj.bias"] = torch.zeros_like(self.weights[f"{name}.q_proj.bias"])
+            for kind in ("weight", "bias"):
+                self.weights[f"{name}.qkv.{kind}"] = torch.cat(
+                    [self.weights.pop(f"{name}.{p}_proj.{kind}") for p in "qkv"]
+                )
 
     def prompt(self, language: str) -> list[int]:
         """For transcribing without timestamps. Raises KeyError with the token that it lacks."""
@@ -182,13 +191,25 @@ class Whisper(WhisperEncoder):
         frames = self.last_layer(self.inputs(padded), self.config["encoder_layers"], {})
         return self._norm("encoder.layer_norm", frames)
 
-    def listen(self, encoded: Float[Tensor, "item frame dim"]) -> Memory:
-        """The memory with which decoding starts."""
-        names = (f"decoder.layers.{layer}.encoder_attn" for layer in range(self.config["decoder_layers"]))
-        return {name: [part.contiguous() for part in self._heads(name, encoded, "kv")] for name in names}
+    def _listen(self, name: str, states: Tensor, encoded: Float[Tensor, "item frame dim"]) -> Tensor:
+        """Attention to the frames, with the projections of keys and values moved to the few queries and results.
 
-    def decode(self, tokens: Int[Tensor, "item step"], memory: Memory) -> Float[Tensor, "item step token"]:
-        """Logits after the whole prompt, or later after one more token. Adds to `memory`."""
+        So all heads and layers read the same frames, and none has to keep keys and values of its own.
+        """
+        (queries,) = self._heads(name, self._norm(f"{name}_layer_norm", states), "q")
+        items, heads, steps, size = queries.shape
+        to_keys, to_values = (self.weights[f"{name}.{part}_proj.weight"].view(heads, size, -1) for part in "kv")
+        wide = queries.permute(1, 0, 2, 3).flatten(1, 2) @ to_keys
+        wide, frames = wide.unflatten(1, (items, steps)).transpose(0, 1).flatten(1, 2)[:, None], encoded[:, None]
+        heard = F.scaled_dot_product_attention(wide, frames, frames, scale=size**-0.5)
+        heard = heard[:, 0].unflatten(1, (heads, steps)).transpose(0, 1).flatten(1, 2)
+        mixed = torch.baddbmm(self.weights[f"{name}.v_proj.bias"].view(heads, 1, size), heard, to_values.mT)
+        return states + self._linear(mixed.transpose(0, 1).reshape(states.shape), f"{name}.out_proj")[0]
+
+    def decode(
+        self, tokens: Int[Tensor, "item step"], encoded: Float[Tensor, "item frame dim"], memory: Memory
+    ) -> Float[Tensor, "item step token"]:
+        """Logits after the whole prompt, or later after one more token. Adds to `memory`, which starts empty."""
         seen = memory[first][0].shape[2] if (first := "decoder.layers.0.self_attn") in memory else 0
         states = (
             self.embeddings[tokens].float()
@@ -196,7 +217,7 @@ class Whisper(WhisperEncoder):
         )
         for layer in range(self.config["decoder_layers"]):
             states = self._attend(f"decoder.layers.{layer}.self_attn", states, memory, causal=not seen)
-            states = self._attend(f"decoder.layers.{layer}.encoder_attn", states, memory)
+            states = self._listen(f"decoder.layers.{layer}.encoder_attn", states, encoded)
             states = self._feed_forward(f"decoder.layers.{layer}", states)
         output = self.weights.get("proj_out.weight", self.embeddings)
         return linear(self._norm("decoder.layer_norm", states), output).float()

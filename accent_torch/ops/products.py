@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-_FEW_ROWS = 8
-_LARGE = 800
+_FEW_ROWS, _LARGE = 32, 600_000  # rows, and entries of a matrix
 
 
 def pointwise(
@@ -22,8 +21,11 @@ def linear(
     """As `F.linear`, which on a CPU goes to MKL, and can then take twice as long in float32 as it needs."""
     if torch.compiler.is_compiling() or not rows.is_cpu or rows.dtype != torch.float32:
         return F.linear(rows, weight, bias)
-    if 1 < rows.shape[:-1].numel() <= _FEW_ROWS:  # as in decoding; this way round, the weights are not copied first
-        found = (weight @ rows.flatten(0, -2).T).T.contiguous().unflatten(0, rows.shape[:-1])
+    if 1 < (count := rows.shape[:-1].numel()) <= _FEW_ROWS and weight.numel() >= _LARGE:
+        # MKL would spend most of its time on copying the weights. As a picture, they are read once and in place.
+        kernels = F.pad(rows.flatten(0, -2), (0, 0, 0, -count % 8))[..., None, None]
+        found = pointwise(weight[None, None].permute(0, 3, 1, 2), kernels, None)[0, :count, 0]
+        found = found.contiguous().unflatten(0, rows.shape[:-1])
         return found if bias is None else found + bias
     # A convolution goes to oneDNN, which uses AVX-512 on any CPU that has it, but is the slower without.
     if rows.numel() < 1 << 15 or torch.backends.cpu.get_cpu_capability() != "AVX512":
@@ -35,13 +37,10 @@ def linear(
 def symmetric_product(
     rows: Float[Tensor, "item row dim"], matrices: Float[Tensor, "item dim dim"]
 ) -> Float[Tensor, "item row dim"]:
-    """A few rows times large symmetric matrices, which MKL would spend most of its time on copying."""
-    count, dim = rows.shape[1:]
-    if torch.compiler.is_compiling() or not rows.is_cpu or rows.dtype != torch.float32 or count == 1 or dim < _LARGE:
+    """As `rows @ matrices`."""
+    if torch.compiler.is_compiling() or not rows.is_cpu or matrices[0].numel() < _LARGE:
         return rows @ matrices
-    kernels = F.pad(rows, (0, 0, 0, -count % _FEW_ROWS))[..., None, None]
-    pictures = matrices[:, None, None].permute(0, 1, 4, 2, 3)
-    return torch.stack([pointwise(*own, None)[0, :count, 0] for own in zip(pictures, kernels, strict=True)])
+    return torch.stack([linear(*own) for own in zip(rows, matrices, strict=True)])
 
 
 def attention(

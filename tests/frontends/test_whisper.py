@@ -20,6 +20,8 @@ def published(tmp_path):
     tokens = {"pad_token_id": 4, "bos_token_id": 4, "eos_token_id": 4, "decoder_start_token_id": 5}
     config = transformers.WhisperConfig(vocab_size=12, d_model=16, init_std=0.3, **sizes, **tokens)
     model = transformers.WhisperForConditionalGeneration(config).eval()
+    for name, parameter in model.named_parameters():
+        parameter.data.add_(torch.randn_like(parameter) / 5 * name.endswith("bias"))  # they start at zero
     model.save_pretrained(tmp_path)
     (tmp_path / "vocab.json").write_text(json.dumps({"Ġcaf": 0, "Ã": 1, "©": 2, "!": 3, "<|endoftext|>": 4}))
     return model
@@ -31,8 +33,8 @@ def test_logits_equal_those_of_transformers(published, tmp_path):
     spectra = transformers.WhisperFeatureExtractor()([w.numpy() for w in waveforms], sampling_rate=16_000)
     expected = published(torch.as_tensor(spectra.input_features), decoder_input_ids=tokens).logits
     whisper = Whisper(tmp_path, torch.device("cpu"))
-    memory = whisper.listen(whisper.encode(Ragged.from_list(waveforms).padded()))
-    found = torch.cat([whisper.decode(part, memory) for part in tokens.split([3, 1, 1], 1)], 1)
+    encoded, memory = whisper.encode(Ragged.from_list(waveforms).padded()), {}
+    found = torch.cat([whisper.decode(part, encoded, memory) for part in tokens.split([3, 1, 1], 1)], 1)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
     assert whisper.text([5, 0, 1, 2, 3, 4]) == " café!"
 

@@ -10,10 +10,11 @@ needs_int8 = pytest.mark.skipif(not has_int8_products(torch.device("cpu")), reas
 
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("shape", [(), (0,), (1,), (5,), (2, 3), (2, 300)])
-def test_linear_equals_torchs_for_any_number_of_rows(shape, capability, monkeypatch):
+@pytest.mark.parametrize("out", [7, 10_001])
+def test_linear_equals_torchs_for_any_number_of_rows(shape, capability, out, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    rows, weight = torch.randn(*shape, 64), torch.randn(7, 64)
-    for bias in (None, torch.randn(7)):
+    rows, weight = torch.randn(*shape, 64), torch.randn(out, 64)
+    for bias in (None, torch.randn(out)):
         torch.testing.assert_close(linear(rows, weight, bias), F.linear(rows, weight, bias), atol=1e-4, rtol=0)
 
 
