@@ -15,7 +15,7 @@ from accent_torch.ops.memory import budget
 from accent_torch.ops.products import symmetric_product
 from accent_torch.replay import replayed
 
-_STEPS, _FEWEST_ROUNDS, _MOST_ROUNDS = 8, 2, 8
+_STEPS, _FEWEST_ROUNDS, _MOST_ROUNDS = 8, 2, 4
 _NEAR_GAP = 2.0
 _BIAS_MOVES = (4, 1, 0.25)  # the largest of each correction in a step
 _LONGEST = 20  # a step's length over the cost; longer ones would leave too few free points to find the bias from

@@ -15,7 +15,7 @@ from accent_torch.ops.chunks import joined
 from accent_torch.replay import replayed, steady_count
 
 _STEPS = 32  # between looks at which problems have finished; each look waits for the GPU
-_OVERSHOOT = 1.25  # going past each pair's optimum takes a quarter fewer steps on the hard problems
+_OVERSHOOT = 1.4  # going past each pair's optimum takes fewer steps on the hard problems
 _CHUNK = 1 << 17
 _BARRED = -1e30
 
