@@ -96,11 +96,11 @@ def _solve(
         moving = free | (wrong > least.clamp_(min=tolerance / 4))
         solved = (fixed == 0) & (worst < tolerance / 2)
         found = torch.cat([solved, count - fixed, moving.sum(1, keepdim=True)], 1).tolist()
-        if done := [place for place, (finished, _, _) in enumerate(found) if finished]:
+        if done := [place for place, (ended, _, _) in enumerate(found) if ended]:
             problems = guess.problems.index_select(0, places := upload(done, kept.device))
             for whole, own in zip((*progress.room, progress.residuals), (rise, fall, residuals), strict=True):
                 whole.index_copy_(0, problems, own.index_select(0, places))
-        going = [place for place, (finished, left, more) in enumerate(found) if not finished and left and more <= limit]
+        going = [place for place, (ended, left, more) in enumerate(found) if not ended and left > 0 and more <= limit]
         if not going:
             break
         guess = _Guess(*guess[:4], coefficients, residuals, moving, guess.damping * _DECAY)

@@ -19,7 +19,7 @@ _STEPS, _FEWEST_ROUNDS, _MOST_ROUNDS = 8, 2, 4
 _NEAR_GAP = 2.0
 _BIAS_MOVES = (4, 1, 0.25)  # the largest of each correction in a step
 _LONGEST = 20  # a step's length over the cost; longer ones would leave too few free points to find the bias from
-_CPU_ROW_SUM = 300
+_CPU_ROW_SUM = 300  # of a kernel; beyond it, a core spends more on the products than it saves
 _CHUNK = 1 << 20
 _TINY = 1e-30
 

@@ -84,3 +84,18 @@ def test_pairs_are_left_with_few_steps_of_a_grid(count, monkeypatch):
     monkeypatch.setattr(projected_gradient, "_CPU_ROW_SUM", 0)
     monkeypatch.setattr(dual, "solve_free_points", lambda *arguments: None)
     assert 0 <= found.steps < grid.solve().steps / 2
+
+
+@pytest.mark.parametrize("spoilt", [torch.nan, 0.0, 3.0])
+def test_a_factorisation_that_fails_costs_no_accuracy(spoilt, monkeypatch):
+    grid, factorise, calls = SVMGrid.generate(60, torch.device("cpu")), torch.linalg.cholesky_ex, []
+
+    def failing(system):
+        calls.append(found := factorise(system))
+        found.L.mul_(spoilt)
+        return found
+
+    monkeypatch.setattr(torch.linalg, "cholesky_ex", failing)
+    gammas, costs = torch.cartesian_prod(grid.gammas, grid.costs).unbind(1)
+    assert_optimal(squared_distances(grid.points, grid.points), costs[:, None] * grid.signs, gammas, grid.solve())
+    assert calls
