@@ -66,7 +66,7 @@ def test_a_batch_of_many_blocks_equals_its_items_alone_on_the_cpu(device):
 
 def test_a_grid_that_shrinks_gives_the_solution_of_the_cpu(device):
     def solve(device):
-        grid = SVMGrid.generate(40, device)
+        grid = SVMGrid.generate(100, device)
         costs, gammas = torch.cartesian_prod(grid.costs, grid.gammas).repeat(3, 1).unbind(1)
         distances = torch.cdist(grid.points, grid.points).square()[None]
         dual = solve_dual(distances, 0 * costs.long(), costs[:, None] * grid.signs, gammas, 1e-7)

@@ -25,6 +25,7 @@ _CHUNK = 1 << 17
 _LEAST_CURVATURE = 1e-12  # equal points must not divide by zero
 _FOLLOWED_GAP = 1.0  # further from its solution, a problem may still outgrow the bounds of those that would wait for it
 _ROUGH_GAPS = (0.5, 0.1)  # at which Newton's method is tried
+_FEWEST_FOR_NEWTON = 100  # points; with fewer, pairs finish as soon
 
 
 class Dual(NamedTuple):
@@ -74,7 +75,7 @@ def _solve(
     max_steps: int,
 ) -> Progress:
     start, residuals = (part.flatten(0, 1) for part in rough_solutions(curvatures, bounds, tolerance))
-    (count, width, _), flat = bounds.shape, bounds.flatten(0, 1)
+    (count, width, points), flat = bounds.shape, bounds.flatten(0, 1)
     low, high, problems = flat.clamp(max=0), flat.clamp(min=0), torch.arange(count * width, device=flat.device)
     room = torch.stack([high - start, start - low])
     progress = Progress(problems // width, room, residuals, torch.zeros_like(problems))
@@ -95,7 +96,7 @@ def _solve(
         torch.where((waiting & still)[:, None], torch.stack([high - led, led - low]), room, out=room)
         torch.where((waiting & still)[:, None], residuals[leaders], residuals, out=residuals)
 
-    for gap in _ROUGH_GAPS:
+    for gap in _ROUGH_GAPS if points >= _FEWEST_FOR_NEWTON else ():
         following_leaders(partial(optimise_pairs, curvatures, progress, max(gap, tolerance), max_steps))
         following_leaders(partial(solve_free_points, curvatures, progress, flat, tolerance))
         if (gaps(room, residuals) < tolerance).all():

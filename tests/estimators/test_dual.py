@@ -64,13 +64,13 @@ def assert_optimal(distances, bounds, gammas, found, tolerance=1.2e-3):
 def test_a_grid_is_optimal_on_the_exact_kernel(seed, dim, share, repeated, masked):
     """With the classes in order, as in a manifest, and with problems of one kernel that leave out other points."""
     torch.manual_seed(seed)
-    signs = torch.where(torch.arange(80) < 80 * share, 1.0, -1).double()
-    points = torch.randn(80, dim).double() + signs[:, None] / dim**0.5
+    signs = torch.where(torch.arange(100) < 100 * share, 1.0, -1).double()
+    points = torch.randn(100, dim).double() + signs[:, None] / dim**0.5
     points[50:60] = points[60:70] if repeated else points[50:60]
     settings = torch.cartesian_prod(torch.tensor([0.01, 1, 256, 16]), torch.tensor([0.1, 1, 8]) / dim)
     costs, gammas = settings[torch.randperm(12)[:10]].double().unbind(1)
     bounds, distances = costs[:, None] * signs, squared_distances(points, points)
-    bounds[:, 1:] *= torch.rand(10, 79) > masked / 5
+    bounds[:, 1:] *= torch.rand(10, 99) > masked / 5
     assert_optimal(distances, bounds, gammas, dual.solve_dual(distances[None], 0 * costs.long(), bounds, gammas))
 
 
@@ -88,7 +88,7 @@ def test_pairs_are_left_with_few_steps_of_a_grid(count, monkeypatch):
 
 @pytest.mark.parametrize("spoilt", [torch.nan, 0.0, 3.0])
 def test_a_factorisation_that_fails_costs_no_accuracy(spoilt, monkeypatch):
-    grid, factorise, calls = SVMGrid.generate(60, torch.device("cpu")), torch.linalg.cholesky_ex, []
+    grid, factorise, calls = SVMGrid.generate(100, torch.device("cpu")), torch.linalg.cholesky_ex, []
 
     def failing(system):
         calls.append(found := factorise(system))
