@@ -25,7 +25,7 @@ _CHUNK = 1 << 17
 _LEAST_CURVATURE = 1e-12  # equal points must not divide by zero
 _FOLLOWED_GAP = 1.0  # further from its solution, a problem may still outgrow the bounds of those that would wait for it
 _ROUGH_GAPS = (0.5, 0.1)  # at which Newton's method is tried
-_FEWEST_FOR_NEWTON = 100  # points; with fewer, pairs finish as soon
+_FEWEST_POINTS = 100  # with fewer, pairs alone are as fast
 
 
 class Dual(NamedTuple):
@@ -74,11 +74,16 @@ def _solve(
     tolerance: float,
     max_steps: int,
 ) -> Progress:
-    start, residuals = (part.flatten(0, 1) for part in rough_solutions(curvatures, bounds, tolerance))
     (count, width, points), flat = bounds.shape, bounds.flatten(0, 1)
+    small = points < _FEWEST_POINTS
+    rough = (torch.zeros_like(bounds), bounds.sign()) if small else rough_solutions(curvatures, bounds, tolerance)
+    start, residuals = (part.flatten(0, 1) for part in rough)
     low, high, problems = flat.clamp(max=0), flat.clamp(min=0), torch.arange(count * width, device=flat.device)
     room = torch.stack([high - start, start - low])
     progress = Progress(problems // width, room, residuals, torch.zeros_like(problems))
+    if small:
+        optimise_pairs(curvatures, progress, tolerance, max_steps, problems >= 0)
+        return progress
     leaders = (problems[::width] + bounds.abs().sum(2).argmax(1)).repeat_interleave(width)
     narrower = (flat == flat.clamp(low[leaders], high[leaders])).all(1) & (leaders != problems)
 
@@ -96,7 +101,7 @@ def _solve(
         torch.where((waiting & still)[:, None], torch.stack([high - led, led - low]), room, out=room)
         torch.where((waiting & still)[:, None], residuals[leaders], residuals, out=residuals)
 
-    for gap in _ROUGH_GAPS if points >= _FEWEST_FOR_NEWTON else ():
+    for gap in _ROUGH_GAPS:
         following_leaders(partial(optimise_pairs, curvatures, progress, max(gap, tolerance), max_steps))
         following_leaders(partial(solve_free_points, curvatures, progress, flat, tolerance))
         if (gaps(room, residuals) < tolerance).all():
