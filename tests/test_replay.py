@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from accent_torch.benchmark.problems import SVMGrid
-from accent_torch.estimators import kmeans, projected_gradient, smo
+from accent_torch.estimators import active_set, kmeans, projected_gradient, smo
 from accent_torch.estimators.dual import solve_dual
 from accent_torch.estimators.topology import Costs, Passage, word_graphs
 from accent_torch.ops import trellis
@@ -86,7 +86,11 @@ def loop_bodies():
     signs, pair = torch.tensor([1.0, -1.0] * 4 + [1.0]).repeat(2, 1), torch.arange(2)
     curvatures = (2 - 2 * (-torch.cdist(points, points).square()).exp()).clamp(min=1e-12)[None]
     ones = torch.ones(1, 2, 1)
+    guess = active_set._Guess(
+        pair, 0 * pair[:, None], -(-signs).relu(), signs.relu(), signs / 4, signs, signs != 0, ones[0]
+    )
     return {
+        "newton": partial(active_set._step, curvatures[0], guess, 9),
         "smo": partial(smo.advance, curvatures, 0 * pair, torch.stack([signs, -signs]).relu(), signs),
         "descend": partial(
             projected_gradient.descend,
@@ -110,7 +114,7 @@ def loop_bodies():
 
 
 @pytest.mark.parametrize(
-    "name", ["viterbi", "forward", "occupancy", "backtrace", "chains", "smo", "descend", "closest", "centres"]
+    "name", ["viterbi", "forward", "occupancy", "backtrace", "chains", "smo", "descend", "newton", "closest", "centres"]
 )
 def test_a_loop_body_compiles_whole(name, monkeypatch):
     monkeypatch.setattr(smo, "_STEPS", 2)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -13,7 +14,9 @@ from accent_torch.errors import InputError
 from accent_torch.frontends import SpeechEncoder
 from accent_torch.frontends.encoder import band_limited, levelled
 from accent_torch.networks.pretrained import ModelFiles, build_network
+from accent_torch.ops.chunks import core_threads, on_cores
 from accent_torch.ops.int8 import has_int8_products
+from accent_torch.ops.memory import set_to
 from accent_torch.ops.precision import full_precision
 
 
@@ -134,3 +137,17 @@ def test_unusable_models_get_a_message(encoder, corpus, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     with pytest.raises(InputError, match="whisper, wav2vec2"):
         ModelFiles(str(tmp_path))
+
+
+def test_a_group_of_windows_for_each_core_gives_the_same_frames(encoder, corpus, monkeypatch):
+    rows, frontend, shared = read_manifest(corpus)[:8], SpeechEncoder(encoder, segments=False), []
+    expected = features(frontend, rows, ["frames:50%"])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with ThreadPoolExecutor(2) as threads, set_to(core_threads, threads):
+        monkeypatch.setattr(
+            "accent_torch.frontends.encoder.on_cores", lambda *given: shared.append(given[1]) or on_cores(*given)
+        )
+        found = features(frontend, rows, ["frames:50%"])
+    assert max(map(len, shared)) > 1
+    for own, other in zip(found, expected, strict=True):
+        np.testing.assert_allclose(own["frames:50%"], other["frames:50%"], atol=0.01)
